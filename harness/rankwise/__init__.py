@@ -1,0 +1,1 @@
+"""Test PyTorch distributed code on N ranks."""

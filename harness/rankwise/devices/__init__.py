@@ -1,0 +1,1 @@
+"""The devices that ranks compute on: the simulated one, and leased GPUs."""

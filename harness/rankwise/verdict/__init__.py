@@ -1,0 +1,1 @@
+"""Events in, a verdict and its text out. Pure: no torch, no processes, no clock."""

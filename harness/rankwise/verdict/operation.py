@@ -1,0 +1,73 @@
+"""One call to a process group, in the form that real and fake groups both report it."""
+
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
+from typing import Any, Literal, NamedTuple, Protocol
+
+Op = Literal[
+    "all_gather",
+    "all_gather_coalesced",
+    "all_gather_into_tensor",
+    "all_gather_into_tensor_coalesced",
+    "all_reduce",
+    "all_reduce_coalesced",
+    "all_to_all",
+    "all_to_all_single",
+    "barrier",
+    "broadcast",
+    "gather",
+    "monitored_barrier",
+    "new_group",
+    "recv",
+    "reduce",
+    "reduce_scatter",
+    "reduce_scatter_tensor",
+    "reduce_scatter_tensor_coalesced",
+    "scatter",
+    "send",
+]
+
+
+class TensorLike(Protocol):
+    @property
+    def dtype(self) -> object: ...
+
+    @property
+    def shape(self) -> tuple[int, ...]: ...
+
+
+class Operation(NamedTuple):
+    """The arguments of one call. Ranks are numbered within the call's group.
+
+    Tensor lists are flat. An op that works in place (all_reduce, broadcast, reduce), and send and
+    recv, have their tensors in `inputs` alone. A barrier has none.
+    """
+
+    op: Op
+    inputs: Sequence[TensorLike] = ()
+    outputs: Sequence[TensorLike] = ()
+    reduce_op: str | None = None  # "SUM", "AVG", "PRODUCT", ...
+    root: int | None = None
+    peer: int | None = None  # None on a recv: from any source
+    tag: int = 0
+    input_splits: Sequence[int] = ()  # all_to_all_single: rows for each rank; empty when even
+    output_splits: Sequence[int] = ()
+
+
+class Watcher(Protocol):
+    """What a process group tells about one rank's calls, on the thread that makes them."""
+
+    def enter(self, group: Any, operation: Operation) -> int:
+        """Note a call before it takes effect, and return the ticket that stands for it."""
+
+    def waiting(self, ticket: int, *, timed: bool = False) -> AbstractContextManager[None]:
+        """Surround each wait for a call, even one that has already completed.
+
+        A `timed` wait ends by itself, so it proves no deadlock.
+        """
+
+    def claimed(self, ticket: int) -> None:
+        """Note that the caller took the call's future, or saw that the call had completed."""
+
+    def received(self, ticket: int, source: int) -> None:
+        """Note which rank of the group a receive from any source was matched with."""
