@@ -1,0 +1,16 @@
+"""Collectives on flat tensors whose shares may be uneven or empty, and agreement on bad input."""
+
+from shardwise.comm.agreement import all_or_none, require_same, transport_device
+from shardwise.comm.collectives import all_gather, all_reduce, exchange, reduce_scatter
+from shardwise.comm.pending import Pending
+
+__all__ = [
+    "Pending",
+    "all_gather",
+    "all_or_none",
+    "all_reduce",
+    "exchange",
+    "reduce_scatter",
+    "require_same",
+    "transport_device",
+]

@@ -1,0 +1,68 @@
+"""Turn one rank's bad input into an error on every rank, so that none waits for it in vain."""
+
+import builtins
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+
+def transport_device(group: dist.ProcessGroup | None = None) -> torch.device:
+    """A device whose tensors the group can carry: the CPU, if it can."""
+    types = [pair.partition(":")[0] for pair in dist.get_backend_config(group).split(",")]
+    return torch.device("cpu" if "cpu" in types else types[0])
+
+
+@contextlib.contextmanager
+def all_or_none(group: dist.ProcessGroup | None = None) -> Iterator[None]:
+    """Run checks on every rank. If they raise on any, raise on all. Costs one tiny all-reduce.
+
+    The body must not communicate. A rank that failed raises its own exception; the others raise
+    the message of the first rank that failed, as the nearest built-in type.
+    """
+    try:
+        yield
+    except Exception as error:
+        _share_first(error, group)
+        raise
+    if (failure := _share_first(None, group)) is not None:
+        raise failure
+
+
+def require_same(value: object, what: str, group: dist.ProcessGroup | None = None) -> None:
+    """Raise ValueError on every rank unless all pass an equal, picklable value."""
+    first = [value]
+    dist.broadcast_object_list(first, group=group, group_src=0)
+    with all_or_none(group):
+        if value != first[0]:
+            theirs, ours = _first_difference(first[0], value)
+            raise ValueError(
+                f"Ranks disagree on {what}: rank 0 has {theirs}, but rank {dist.get_rank(group)} "
+                f"has {ours}. Pass the same on every rank."
+            )
+
+
+def _first_difference(left: object, right: object) -> tuple[object, object]:
+    if isinstance(left, list) and isinstance(right, list):
+        pairs = zip([*left, "no more"], [*right, "no more"], strict=False)
+        return next(pair for pair in pairs if pair[0] != pair[1])
+    return left, right
+
+
+def _share_first(error: Exception | None, group: dist.ProcessGroup | None) -> Exception | None:
+    rank, nobody = dist.get_rank(group), dist.get_world_size(group)
+    vote = torch.tensor([nobody if error is None else rank], device=transport_device(group))
+    dist.all_reduce(vote, dist.ReduceOp.MIN, group=group)
+    if (first := int(vote.item())) == nobody:
+        return None
+    # Text travels, and not the exception, which may not survive pickling.
+    report: list[Any] = [None, None]
+    if error is not None:
+        kinds = (TypeError, KeyError, IndexError, ValueError)
+        kind = next((kind for kind in kinds if isinstance(error, kind)), RuntimeError)
+        report = [kind.__name__, str(error)]
+    dist.broadcast_object_list(report, group=group, group_src=first)
+    failure: Exception = getattr(builtins, report[0])(f"On rank {first}: {report[1]}")
+    return failure

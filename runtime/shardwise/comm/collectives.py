@@ -1,0 +1,145 @@
+"""Gather, reduce and exchange. Sizes count elements, one for each rank of the group.
+
+The route depends on the tensor's device, never on the backend's name, so a program makes the same
+calls on every backend that can carry it. CPU tensors travel by gloo, whose own all-gather and
+reduce-scatter are several times slower than its all-to-all. Accelerators use the native ones.
+None of these functions is differentiable, and every result is new memory.
+"""
+
+from collections.abc import Callable, Sequence
+
+import torch
+import torch.distributed as dist
+
+from shardwise.comm.pending import Pending
+
+# From this many bytes gathered, a copy of the shard for each peer costs more than a send to each.
+_SEND_FROM_BYTES = 1 << 20
+# Keeps our messages apart from the program's own, which have tag 0 unless it says otherwise.
+_TAG = 0x5357
+
+
+def all_gather(
+    shard: torch.Tensor, sizes: Sequence[int], group: dist.ProcessGroup | None = None
+) -> Pending:
+    """Give every rank all shards, end to end in rank order. Rank r passes `sizes[r]` elements."""
+    _check_count(sizes, group)
+    rank = dist.get_rank(group)
+    shard = _flat(shard, sizes[rank])
+    if not shard.is_cpu:
+        return _gather_padded(shard, sizes, group)
+    if sum(sizes) * shard.element_size() >= _SEND_FROM_BYTES:
+        return _gather_by_sends(shard, sizes, group)
+    return exchange(torch.cat([shard] * len(sizes)), [sizes[rank]] * len(sizes), sizes, group)
+
+
+def reduce_scatter(
+    flat: torch.Tensor, sizes: Sequence[int], group: dist.ProcessGroup | None = None
+) -> Pending:
+    """Sum `flat` over the ranks, and give rank r the r-th piece, of `sizes[r]` elements."""
+    _check_count(sizes, group)
+    flat = _flat(flat, sum(sizes))
+    ranks, mine = len(sizes), sizes[dist.get_rank(group)]
+    if not flat.is_cpu:
+        return _reduce_padded(flat, sizes, mine, group)
+    received = exchange(flat, sizes, [mine] * ranks, group)
+    return Pending([], lambda: _sum_rows(received.wait().view(ranks, mine)))
+
+
+def all_reduce(flat: torch.Tensor, group: dist.ProcessGroup | None = None) -> Pending:
+    """Give every rank the sum of `flat` over the ranks."""
+    total = _flat(flat, flat.numel()).clone()
+    return Pending([dist.all_reduce(total, group=group, async_op=True)], lambda: total)
+
+
+def exchange(
+    flat: torch.Tensor,
+    send_sizes: Sequence[int],
+    receive_sizes: Sequence[int],
+    group: dist.ProcessGroup | None = None,
+) -> Pending:
+    """Send the r-th piece of `flat` to rank r, and give what arrives, end to end in rank order."""
+    _check_count(send_sizes, group)
+    _check_count(receive_sizes, group)
+    flat = _flat(flat, sum(send_sizes))
+    received = flat.new_empty(sum(receive_sizes))
+    work = dist.all_to_all_single(
+        received, flat, list(receive_sizes), list(send_sizes), group=group, async_op=True
+    )
+    return Pending([work], lambda: received, flat)
+
+
+def _gather_by_sends(
+    shard: torch.Tensor, sizes: Sequence[int], group: dist.ProcessGroup | None
+) -> Pending:
+    rank = dist.get_rank(group)
+    whole = shard.new_empty(sum(sizes))
+    pieces = whole.split(list(sizes))
+    peers = [(rank + step) % len(sizes) for step in range(1, len(sizes))]
+    works = [
+        dist.irecv(pieces[peer], group=group, tag=_TAG, group_src=peer)
+        for peer in peers
+        if sizes[peer]
+    ]
+    if sizes[rank]:
+        works += [dist.isend(shard, group=group, tag=_TAG, group_dst=peer) for peer in peers]
+    pieces[rank].copy_(shard)
+    return Pending(works, lambda: whole, shard)
+
+
+def _gather_padded(
+    shard: torch.Tensor, sizes: Sequence[int], group: dist.ProcessGroup | None
+) -> Pending:
+    width = max(sizes)
+    rows = shard.new_empty(len(sizes), width)
+    if width == 0:
+        return Pending([], rows.flatten)
+    shard = _padded(shard, width)
+    work = _native("all_gather_single", "all_gather_into_tensor")(
+        rows.view(-1), shard, group=group, async_op=True
+    )
+    if min(sizes) == width:
+        return Pending([work], rows.flatten, shard)
+    return Pending([work], lambda: torch.cat([rows[r, :n] for r, n in enumerate(sizes)]), shard)
+
+
+def _reduce_padded(
+    flat: torch.Tensor, sizes: Sequence[int], mine: int, group: dist.ProcessGroup | None
+) -> Pending:
+    width = max(sizes)
+    total = flat.new_empty(width)
+    if width == 0:
+        return Pending([], lambda: total)
+    if min(sizes) < width:
+        flat = torch.cat([_padded(piece, width) for piece in flat.split(list(sizes))])
+    work = _native("reduce_scatter_single", "reduce_scatter_tensor")(
+        total, flat, group=group, async_op=True
+    )
+    return Pending([work], lambda: total[:mine], flat)
+
+
+def _native(name: str, older_name: str) -> Callable[..., dist.Work]:
+    """Find a collective that torch renamed, and whose older name now warns."""
+    function: Callable[..., dist.Work] = getattr(dist, name, None) or getattr(dist, older_name)
+    return function
+
+
+def _padded(piece: torch.Tensor, width: int) -> torch.Tensor:
+    missing = width - piece.numel()
+    return torch.cat([piece, piece.new_zeros(missing)]) if missing else piece
+
+
+def _sum_rows(rows: torch.Tensor) -> torch.Tensor:
+    # One addition is much faster than a reduction over a dimension of two.
+    return rows[0] + rows[1] if len(rows) == 2 else rows.sum(0, dtype=rows.dtype)
+
+
+def _flat(tensor: torch.Tensor, expected: int) -> torch.Tensor:
+    if tensor.numel() != expected:
+        raise ValueError(f"The sizes call for {expected} elements here, but got {tensor.numel()}.")
+    return tensor.detach().contiguous().view(-1)
+
+
+def _check_count(sizes: Sequence[int], group: dist.ProcessGroup | None) -> None:
+    if len(sizes) != (ranks := dist.get_world_size(group)):
+        raise ValueError(f"Got {len(sizes)} sizes for a group of {ranks}. Pass one for each rank.")
