@@ -1,0 +1,9 @@
+"""`sim`: a second device for a machine with no GPU, whose tensors live in host memory.
+
+Importing this package changes nothing in torch. `register()` does, for the life of the process.
+"""
+
+from rankwise.devices.sim.account import Account, use_account
+from rankwise.devices.sim.registration import prepare, register
+
+__all__ = ["Account", "prepare", "register", "use_account"]

@@ -1,0 +1,96 @@
+"""`torch.sim`: what torch's device-agnostic code expects of `torch.cuda`'s counterpart.
+
+There is one device, and all its work is done by the time a call returns, so streams and events
+order nothing.
+"""
+
+import contextlib
+from typing import Any
+
+import torch
+
+from rankwise.devices.sim import randomness, storage
+from rankwise.devices.sim.account import account_in_use
+
+Stream = torch.Stream
+Event = torch.Event
+
+manual_seed = manual_seed_all = randomness.manual_seed
+initial_seed = randomness.initial_seed
+
+
+def is_available() -> bool:
+    return True
+
+
+def is_initialized() -> bool:
+    return True
+
+
+def _is_in_bad_fork() -> bool:
+    """`torch.manual_seed` seeds a device only if its module has this."""
+    return False
+
+
+def device_count() -> int:
+    return 1
+
+
+def current_device() -> int:
+    return 0
+
+
+def set_device(device: object) -> None:
+    """Every index names the one device."""
+
+
+def device(device: object) -> contextlib.nullcontext[None]:
+    return contextlib.nullcontext()
+
+
+def current_stream(device: object = None) -> torch.Stream:
+    return torch.Stream(storage.device())
+
+
+default_stream = current_stream
+
+
+def stream(stream: object) -> contextlib.nullcontext[None]:
+    return contextlib.nullcontext()
+
+
+def set_stream(stream: object) -> None:
+    """Every stream is the same one."""
+
+
+def synchronize(device: object = None) -> None:
+    """Nothing is ever pending."""
+
+
+def empty_cache() -> None:
+    """Nothing is cached."""
+
+
+def memory_allocated(device: object = None) -> int:
+    return account_in_use().current
+
+
+def max_memory_allocated(device: object = None) -> int:
+    return account_in_use().peak
+
+
+def reset_peak_memory_stats(device: object = None) -> None:
+    account_in_use().reset_peak()
+
+
+def get_rng_state(device: object = None) -> torch.Tensor:
+    return randomness.get_state()
+
+
+def set_rng_state(new_state: torch.Tensor, device: object = None) -> None:
+    randomness.set_state(new_state)
+
+
+def get_amp_supported_dtype() -> list[Any]:
+    """None, so `torch.autocast("sim")` warns that it is turning itself off."""
+    return []

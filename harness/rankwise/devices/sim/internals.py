@@ -1,0 +1,111 @@
+"""Every private name of torch that the simulated device needs, each with its reason."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.utils.backend_registration
+
+_C: Any = torch._C
+
+Operator = torch._ops.OpOverload
+Kernel = Callable[..., Any]
+
+# The only way to name the kernel that a redispatch should reach.
+CPU_KEYS = _C.DispatchKeySet(_C.DispatchKey.CPU)
+SPARSE_CPU_KEYS = _C.DispatchKeySet(_C.DispatchKey.SparseCPU)
+
+# A kernel's own torch calls must not reach the user's function modes or `__torch_function__`.
+without_torch_function = _C.DisableTorchFunction
+
+# What `Work.get_future()` returns; the public `torch.futures.Future` is a subclass.
+Future = _C.Future
+
+# Its `__new__` is the one that `torch.UntypedStorage` inherits.
+StorageBase = _C.StorageBase
+
+
+class _Guard(_C._acc.DeviceGuard):  # type: ignore[misc]
+    """The device guard, written so that torch can call it while an exception is pending.
+
+    Autograd does that when a backward hook raises, from a destructor, where any failure aborts
+    the process. CPython notices the pending exception when it misses in an instance's dict or
+    calls a bound method, so this class has neither.
+    """
+
+    __slots__ = ()
+
+    @staticmethod
+    def type_(kind: object = _C._autograd.DeviceType.PrivateUse1) -> object:
+        return kind
+
+
+def claim_spare_device_type(name: str, module: object) -> None:
+    """Name torch's spare device type. Only this function can do so without C++."""
+    torch.utils.backend_registration._setup_privateuseone_for_python_backend(
+        name, module, device_guard=_Guard()
+    )
+
+
+def spare_device_type() -> str | None:
+    """The name that the spare device type was given, if it has been claimed."""
+    name: str = _C._get_privateuse1_backend_name()
+    return None if name == "privateuseone" else name
+
+
+def blank_tensor(dtype: torch.dtype) -> torch.Tensor:
+    """An empty tensor on the spare device, which has no allocator to make one with."""
+    tensor: torch.Tensor = _C._acc.create_empty_tensor((0,), dtype)
+    return tensor
+
+
+def storage_at(address: int, device: torch.device, nbytes: int) -> torch.UntypedStorage:
+    """A storage that claims to be on `device`, over memory that it does not own."""
+    storage: torch.UntypedStorage = _C._construct_storage_from_data_pointer(address, device, nbytes)
+    return storage
+
+
+def repoint(storage: Any, address: int, nbytes: int) -> None:
+    """Move a storage from `storage_at` to other memory, under all the tensors that view it."""
+    # A swap is allowed only between equal sizes, or with an empty storage.
+    storage._swap_data_ptr_(storage_at(0, storage.device, 0))
+    storage._swap_data_ptr_(storage_at(address, storage.device, nbytes))
+
+
+def copy_lazy_bits(source: torch.Tensor, target: torch.Tensor) -> None:
+    """Carry over a pending conjugation or negation, which `set_` leaves behind."""
+    _C._set_conj(target, source.is_conj())
+    _C._set_neg(target, source.is_neg())
+
+
+def sparse_parts(tensor: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """Indices and values. The public accessors refuse a tensor that is not coalesced."""
+    return tensor._indices(), tensor._values()
+
+
+def schema(op: Operator) -> Any:
+    """The operator's arguments, with their types and whether they are written to."""
+    return op._schema
+
+
+def takes_numbers_as_tensors(op: Operator) -> bool:
+    """Whether Python may pass a number where this operator's schema says Tensor."""
+    return bool(_C._should_allow_numbers_as_tensors(op.overloadpacket.__name__))
+
+
+def operator_names() -> list[str]:
+    """Every operator, as `namespace::name.overload`. `torch.ops` lists only those used so far."""
+    return list(_C._dispatch_get_all_op_names())
+
+
+def operators_with_kernel(key: str) -> set[str]:
+    """The operators that have a kernel registered at this very dispatch key."""
+    return set(_C._dispatch_get_registrations_for_dispatch_key(key))
+
+
+def without_cpu_autocast() -> Any:
+    """A context in which `torch.autocast("cpu")` does not apply; far cheaper than the public one."""
+    return _C._ExcludeDispatchKeyGuard(_CPU_AUTOCAST)
+
+
+_CPU_AUTOCAST = _C.DispatchKeySet(_C.DispatchKey.AutocastCPU)
