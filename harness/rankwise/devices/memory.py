@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import torch
 
-from rankwise.devices.sim import Account
+from rankwise.devices.account import Account, settle_cuda, unsettled_cuda_bytes
 
 
 @dataclass(frozen=True)
@@ -16,20 +16,17 @@ class DeviceMemory:
 
 
 def read(device: torch.device, account: Account, reset_peak: bool = False) -> DeviceMemory:
-    """The figures up to now. With `reset_peak`, the next peak starts from the current bytes."""
-    if device.type == "sim":
-        memory = DeviceMemory(account.current, account.peak)
-        if reset_peak:
-            account.reset_peak()
-    elif device.type == "cuda":
-        memory = DeviceMemory(
-            torch.cuda.memory_allocated(device), torch.cuda.max_memory_allocated(device)
-        )
-        if reset_peak:
-            torch.cuda.reset_peak_memory_stats(device)
-    else:
+    """The running rank's figures. With `reset_peak`, its next peak starts from what it holds."""
+    if device.type not in ("sim", "cuda"):
         raise RuntimeError(
             f"device_memory() counts bytes on sim or cuda, but this test runs on {device.type}. "
             'Pass device="accelerator" to the ranks marker, or run with --rank-device=sim.'
         )
+    on_cuda = device.type == "cuda" and torch.cuda.is_initialized()
+    change, highest = unsettled_cuda_bytes() if on_cuda else (0, 0)
+    memory = DeviceMemory(account.current + change, max(account.peak, account.current + highest))
+    if reset_peak:
+        if on_cuda:
+            settle_cuda(account)
+        account.reset_peak()
     return memory

@@ -42,7 +42,11 @@ def _communicate(op: Operator, host_keys: object, /, *args: Any, **kwargs: Any) 
         call = HostCall(op)
         positional, named = call.arguments(args, kwargs)
         # A fresh dispatch would show the call a second time to whatever observes collectives.
-        return call.result(op.redispatch(host_keys, *positional, **named))
+        result = op.redispatch(host_keys, *positional, **named)
+        if host_keys is internals.SPARSE_CPU_KEYS:
+            # A sparse sum lands in new memory, which the device's tensor can take only afterwards.
+            dist.Work.unbox(result[-1]).wait()
+        return call.result(result)
 
 
 def _giving_device_tensors(method: Kernel) -> Kernel:

@@ -9,14 +9,21 @@ from typing import Any
 
 import torch
 
+from rankwise.devices.account import account_in_use
 from rankwise.devices.sim import randomness, storage
-from rankwise.devices.sim.account import account_in_use
-
-Stream = torch.Stream
-Event = torch.Event
 
 manual_seed = manual_seed_all = randomness.manual_seed
 initial_seed = randomness.initial_seed
+
+
+class Event(torch.Event):
+    def synchronize(self) -> None:
+        """It has always happened."""
+
+
+class Stream(torch.Stream):
+    def record_event(self, event: Any = None) -> Any:
+        return super().record_event(event or Event())
 
 
 def is_available() -> bool:
@@ -48,8 +55,8 @@ def device(device: object) -> contextlib.nullcontext[None]:
     return contextlib.nullcontext()
 
 
-def current_stream(device: object = None) -> torch.Stream:
-    return torch.Stream(storage.device())
+def current_stream(device: object = None) -> Stream:
+    return Stream(storage.device())
 
 
 default_stream = current_stream

@@ -1,5 +1,6 @@
 """Every private name of torch that the simulated device needs, each with its reason."""
 
+import ctypes
 from collections.abc import Callable
 from typing import Any
 
@@ -25,19 +26,44 @@ Future = _C.Future
 StorageBase = _C.StorageBase
 
 
+# A ctypes call into the interpreter raises whatever exception is pending.
+_raise_pending_exception = ctypes.pythonapi.PyErr_Occurred
+_set_aside: list[BaseException] = []
+
+
 class _Guard(_C._acc.DeviceGuard):  # type: ignore[misc]
     """The device guard, written so that torch can call it while an exception is pending.
 
-    Autograd does that when a backward hook raises, from a destructor, where any failure aborts
-    the process. CPython notices the pending exception when it misses in an instance's dict or
-    calls a bound method, so this class has neither.
+    Autograd does that when a backward hook raises, from a destructor, where a failure aborts the
+    process; and CPython fails any call that returns with an exception pending. So `type_` sets
+    the exception aside for `_Engine`. It must be reached with no lookup that misses, as a miss
+    loses the exception: hence no instance dict, and no globals.
     """
 
     __slots__ = ()
 
     @staticmethod
-    def type_(kind: object = _C._autograd.DeviceType.PrivateUse1) -> object:
+    def type_(
+        kind: object = _C._autograd.DeviceType.PrivateUse1,
+        raise_pending: Kernel = _raise_pending_exception,
+    ) -> object:
+        try:
+            raise_pending()
+        except BaseException as error:
+            _set_aside[:] = [error]
         return kind
+
+
+class _Engine(_C._ImperativeEngine):  # type: ignore[misc]
+    """Autograd's entry point, which raises the exception that `_Guard` set aside."""
+
+    def run_backward(self, *args: Any, **kwargs: Any) -> Any:
+        try:
+            return super().run_backward(*args, **kwargs)
+        except SystemError:  # "returned NULL without setting an exception"
+            if not _set_aside:
+                raise
+        raise _set_aside.pop()
 
 
 def claim_spare_device_type(name: str, module: object) -> None:
@@ -45,6 +71,7 @@ def claim_spare_device_type(name: str, module: object) -> None:
     torch.utils.backend_registration._setup_privateuseone_for_python_backend(
         name, module, device_guard=_Guard()
     )
+    torch.autograd.Variable._execution_engine = _Engine()
 
 
 def spare_device_type() -> str | None:
@@ -93,18 +120,13 @@ def takes_numbers_as_tensors(op: Operator) -> bool:
     return bool(_C._should_allow_numbers_as_tensors(op.overloadpacket.__name__))
 
 
-def operator_names() -> list[str]:
-    """Every operator, as `namespace::name.overload`. `torch.ops` lists only those used so far."""
-    return list(_C._dispatch_get_all_op_names())
-
-
 def operators_with_kernel(key: str) -> set[str]:
     """The operators that have a kernel registered at this very dispatch key."""
     return set(_C._dispatch_get_registrations_for_dispatch_key(key))
 
 
 def without_cpu_autocast() -> Any:
-    """A context in which `torch.autocast("cpu")` does not apply; far cheaper than the public one."""
+    """A context in which `torch.autocast("cpu")` does not apply. The public one is slow."""
     return _C._ExcludeDispatchKeyGuard(_CPU_AUTOCAST)
 
 

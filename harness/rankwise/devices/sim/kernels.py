@@ -58,10 +58,15 @@ def aten_kernels() -> Iterator[tuple[str, str, Kernel]]:
         "_thnn_fused_lstm_cell": _lstm_cell,
         "_thnn_fused_gru_cell": _gru_cell,
     }
-    host: dict[str, Kernel] = {"_pin_memory": _pin, "is_pinned": _is_pinned}
-    for key, kernels in {DENSE: dense, SPARSE: sparse, AUTOGRAD: autograd, "CPU": host}.items():
+    for key, kernels in {DENSE: dense, SPARSE: sparse, AUTOGRAD: autograd}.items():
         for name, kernel in kernels.items():
             yield name, key, kernel
+
+
+def pinning_kernels() -> Iterator[tuple[str, str, Kernel]]:
+    """Offloading code pins CPU tensors whenever there is an accelerator. Here it is a label."""
+    yield "_pin_memory", "CPU", _pin
+    yield "is_pinned", "CPU", _is_pinned
 
 
 def _shadowed(key: str) -> list[str]:
@@ -110,7 +115,6 @@ def _can_swap_data(tensor: torch.Tensor, other: torch.Tensor) -> bool:
 
 
 def _pin(tensor: torch.Tensor, device: object = None) -> torch.Tensor:
-    """Pinning is only a label here. Offloading code pins whenever there is an accelerator."""
     copy = torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="cpu")
     vars(copy.untyped_storage())["_sim_pinned"] = True
     return copy.copy_(tensor)

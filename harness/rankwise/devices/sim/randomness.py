@@ -12,7 +12,7 @@ from collections.abc import Iterator
 
 import torch
 
-from rankwise.devices.sim.account import Account, account_in_use
+from rankwise.devices.account import Account, account_in_use
 
 _LAYOUT = struct.Struct("=QQ")
 _OFFSET_STEP = 4  # CUDA's offsets are multiples of 4, and DTensor counts on it.

@@ -3,11 +3,21 @@
 import functools
 import threading
 import warnings
+from collections.abc import Iterable
 
 import torch
 
 from rankwise.devices.sim import collectives, device_module, host_call, internals, kernels, storage
 from rankwise.devices.sim.internals import Kernel
+
+# torch answers these in C++, from an allocator and a device guard that sim cannot supply.
+_ACCELERATOR_FUNCTIONS = (
+    "synchronize",
+    "empty_cache",
+    "memory_allocated",
+    "max_memory_allocated",
+    "reset_peak_memory_stats",
+)
 
 _lock = threading.Lock()
 # torch withdraws a library's kernels when the library is collected.
@@ -15,41 +25,55 @@ _libraries: list[torch.library.Library] = []
 
 
 def prepare() -> None:
-    """Do the part of `register()` that changes nothing in torch, so that forks share it."""
-    _kernels()
+    """Do the slow part of `register()` ahead, so that forks share it. It adds no device."""
+    with _lock:
+        if internals.spare_device_type() is None:
+            _load_kernels()
 
 
 def register() -> torch.device:
     """Add the device to this process, for good, and return it. Call it before making a group."""
     with _lock:
-        if not _libraries:
-            _register()
+        taken_by = internals.spare_device_type()
+        if taken_by is None:
+            _load_kernels()
+            _add_device()
+        elif taken_by != storage.NAME:
+            raise RuntimeError(
+                f"sim needs torch's one spare device type, but {taken_by!r} has taken it in this "
+                "process. Run on another device, or without the package that adds that one."
+            )
     return storage.device()
 
 
 @functools.cache
-def _kernels() -> dict[str, list[tuple[str, str, Kernel]]]:
-    return {"aten": list(kernels.aten_kernels()), "c10d": list(collectives.c10d_kernels())}
-
-
-def _register() -> None:
-    if taken_by := internals.spare_device_type():
-        raise RuntimeError(
-            f"sim needs torch's one spare device type, but {taken_by!r} has taken it in this "
-            "process. Run on another device, or without the package that adds that one."
-        )
-    internals.claim_spare_device_type(storage.NAME, device_module)
-    fallbacks = torch.library.Library("_", "IMPL")
+def _load_kernels() -> None:
+    """Give the spare device type its kernels, which nothing reaches until the device is added."""
+    fallbacks = _library("_")
     fallbacks.fallback(host_call.run, kernels.DENSE)
     fallbacks.fallback(host_call.run, kernels.SPARSE)
-    _libraries.append(fallbacks)
     with warnings.catch_warnings():
-        # c10d has kernels for the spare device, which expect a backend of its own.
+        # c10d has kernels for the spare device already, which expect a backend of its own.
         warnings.filterwarnings("ignore", message="(?s).*Overriding a previously registered kernel")
-        for namespace, entries in _kernels().items():
-            library = torch.library.Library(namespace, "IMPL")
-            _libraries.append(library)
-            for name, key, kernel in entries:
-                library.impl(name, kernel, key)
+        _implement("aten", kernels.aten_kernels())
+        _implement("c10d", collectives.c10d_kernels())
+
+
+def _add_device() -> None:
+    internals.claim_spare_device_type(storage.NAME, device_module)
+    _implement("aten", kernels.pinning_kernels())
     storage.route_storage_methods()
     collectives.teach_gloo()
+    for name in _ACCELERATOR_FUNCTIONS:
+        setattr(torch.accelerator, name, getattr(device_module, name))
+
+
+def _implement(namespace: str, entries: Iterable[tuple[str, str, Kernel]]) -> None:
+    library = _library(namespace)
+    for name, key, kernel in entries:
+        library.impl(name, kernel, key)
+
+
+def _library(namespace: str) -> torch.library.Library:
+    _libraries.append(torch.library.Library(namespace, "IMPL"))
+    return _libraries[-1]

@@ -9,8 +9,8 @@ from typing import Any
 
 import torch
 
+from rankwise.devices.account import account_in_use
 from rankwise.devices.sim import internals
-from rankwise.devices.sim.account import account_in_use
 
 NAME = "sim"
 HOST = torch.device("cpu")
@@ -46,7 +46,7 @@ def is_on_device(tensor: torch.Tensor) -> bool:
 def is_host_view(tensor: torch.Tensor) -> bool:
     """Whether this CPU tensor views memory that belongs, or belonged, to the device."""
     if tensor.is_sparse:
-        return hasattr(tensor, "_sim_result")
+        return hasattr(tensor, "_sim_view")
     return tensor.layout == torch.strided and hasattr(tensor.untyped_storage(), "_sim_owner")
 
 
@@ -54,7 +54,9 @@ def to_host(tensor: torch.Tensor) -> torch.Tensor:
     """A CPU tensor over the memory of one on the device."""
     if tensor.is_sparse:
         indices, values = internals.sparse_parts(tensor)
-        return _sparse_like(tensor, to_host(indices), to_host(values))
+        view = _sparse_like(tensor, to_host(indices), to_host(values))
+        vars(view)["_sim_view"] = True
+        return view
     host = _allocation(tensor.untyped_storage()).host
     if not host.nbytes() and tensor.numel():
         raise RuntimeError(
@@ -75,7 +77,7 @@ def to_device(view: torch.Tensor) -> torch.Tensor:
         return _sparse_like(view, to_device(indices), to_device(values))
     if view.layout != torch.strided:
         raise NotImplementedError(
-            f"sim has no {view.layout} tensors. Use a strided or sparse COO tensor, or another device."
+            f"sim has no {view.layout} tensors. Use a strided or sparse COO one, or another device."
         )
     tensor = internals.blank_tensor(view.dtype)
     _view_same_memory(tensor, view)

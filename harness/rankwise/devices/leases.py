@@ -1,0 +1,104 @@
+"""Leases GPUs among all the test runs on a machine.
+
+Each GPU has two locks. A request first takes the *turn* of every GPU that it could use, in order
+of name, and keeps them while it collects *use* locks. So only one request at a time collects from
+any GPU, which rules out deadlock, and later requests cannot slip past a big one.
+
+Runs of different versions meet in these files, so their names and meaning must not change.
+"""
+
+import contextlib
+import os
+import threading
+import time
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Self
+from urllib.parse import quote
+
+from rankwise.devices.file_locks import FileLock, make_folder
+from rankwise.devices.gpus import Gpu
+
+# Not TMPDIR, which differs between users and between jobs.
+DEFAULT_DIRECTORY = Path("/tmp/rankwise-gpu-leases")
+
+# The kernel can wait for one lock, but not for whichever of several comes free.
+_POLL_SECONDS = 0.02
+
+_this_thread = threading.local()
+
+
+class Lease:
+    """GPUs held until `release()`, the end of a `with` block, or the death of this process."""
+
+    def __init__(self, gpus: list[Gpu], locks: list[FileLock]) -> None:
+        self.gpus = gpus
+        self._locks = locks
+
+    def release(self) -> None:
+        for lock in self._locks:
+            lock.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.release()
+
+
+def lease(
+    gpus: Sequence[Gpu],
+    count: int,
+    *,
+    exclusive: bool = True,
+    directory: str | os.PathLike[str] | None = None,
+) -> Lease:
+    """Wait for `count` of `gpus`. Leases that are not `exclusive` share GPUs with each other."""
+    by_name = {gpu.name: gpu for gpu in gpus}
+    if not 1 <= count <= len(by_name):
+        raise ValueError(
+            f"Cannot lease {count} of {len(by_name)} GPUs. Ask for at least one, and for no more "
+            "than there are."
+        )
+    if any(lock.is_open for lock in getattr(_this_thread, "locks", ())):
+        raise RuntimeError(
+            "This thread already holds a lease, and could deadlock by waiting for another. "
+            "Release it first, or lease all the GPUs at once."
+        )
+    folder = DEFAULT_DIRECTORY if directory is None else Path(directory)
+    try:
+        make_folder(folder)
+        held = _collect(folder, list(by_name), count, exclusive)
+    except PermissionError as error:
+        raise PermissionError(
+            f"Cannot lease GPUs through {folder}: {error}. Every user must be able to add files "
+            "to that folder (chmod 1777) and to read those in it."
+        ) from error
+    _this_thread.locks = locks = list(held.values())
+    return Lease([gpu for name, gpu in by_name.items() if name in held], locks)
+
+
+def _collect(folder: Path, names: list[str], count: int, exclusive: bool) -> dict[str, FileLock]:
+    with contextlib.ExitStack() as to_close:
+
+        def open_lock(name: str, role: str) -> FileLock:
+            return FileLock(folder / f"{quote(name, safe='')}.{role}")
+
+        for name in sorted(names):
+            turn = open_lock(name, "turn")
+            to_close.callback(turn.close)
+            turn.wait()
+
+        unclaimed: dict[str, FileLock] = {}
+        to_close.callback(lambda: [lock.close() for lock in unclaimed.values()])
+        for name in names:
+            unclaimed[name] = open_lock(name, "use")
+
+        taken: list[str] = []
+        while True:
+            for name, lock in unclaimed.items():
+                if name not in taken and lock.take(exclusive=exclusive):
+                    taken.append(name)
+                    if len(taken) == count:
+                        return {name: unclaimed.pop(name) for name in taken}
+            time.sleep(_POLL_SECONDS)
