@@ -1,0 +1,94 @@
+"""The arithmetic on one feature's bags that the unsharded, trained and served models share."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+
+@dataclass(frozen=True, eq=False)
+class Bags:
+    """One feature's bags, or the part of each that one shard can answer."""
+
+    ids: Tensor
+    lengths: Tensor
+    weights: Tensor | None = None
+    # For a part: the whole bags' lengths, and where each id stood among all their ids.
+    origin: tuple[Tensor, Tensor] | None = None
+
+    def beside(self, weight: Tensor) -> "Bags":
+        """These bags on the device of the table `weight`."""
+        device = weight.device
+        if weight.is_meta:
+            raise RuntimeError(
+                "The tables are on the meta device, so there is nothing to look up. "
+                "Give them values with load_state_dict(state, assign=True)."
+            )
+        return Bags(
+            self.ids.to(device),
+            self.lengths.to(device),
+            None if self.weights is None else self.weights.to(device, weight.dtype),
+            self.origin and (self.origin[0].to(device), self.origin[1].to(device)),
+        )
+
+    def positions(self) -> Tensor:
+        """Each id's place in its original bag."""
+        count = len(self.ids)
+        lengths, places = self.origin or (self.lengths, torch.arange(count, device=self.ids.device))
+        starts = lengths.cumsum(0) - lengths
+        return places - starts.repeat_interleave(self.lengths, output_size=count)
+
+
+def split_rows(bags: Bags, block_size: int, blocks: int) -> list[Bags]:
+    """For each block of rows, the part of every bag that falls in it. Ids keep their values."""
+    owners = bags.ids // block_size
+    bounds = _bounds(bags.lengths)
+    parts = []
+    for block in range(blocks):
+        places = (owners == block).nonzero().squeeze(1)
+        parts.append(
+            Bags(
+                bags.ids.index_select(0, places),
+                torch.searchsorted(places, bounds).diff(),
+                None if bags.weights is None else bags.weights.index_select(0, places),
+                (bags.lengths, places),
+            )
+        )
+    return parts
+
+
+def weighted_sums(weight: Tensor, bags: Bags, first_row: int = 0, sparse: bool = False) -> Tensor:
+    """One row a bag, from a shard whose first row is the table's `first_row`."""
+    if not weight.numel():
+        return weight.new_zeros(len(bags.lengths), weight.shape[1])
+    return functional.embedding_bag(
+        bags.ids - first_row if first_row else bags.ids,
+        weight,
+        _bounds(bags.lengths),
+        mode="sum",
+        sparse=sparse,
+        per_sample_weights=bags.weights,
+        include_last_offset=True,
+    )
+
+
+def join(parts: Sequence[Tensor], sharding: str) -> Tensor:
+    """The whole bags' sums, in new memory, from the sums that each shard found."""
+    if sharding == "row_wise" and len(parts) > 1:
+        return sum(parts[1:], parts[0])
+    return torch.cat(list(parts), dim=1)
+
+
+def finish(sums: Tensor, lengths: Tensor, pooling: str) -> Tensor:
+    """Pool whole bags. A mean of each shard's part would divide by too little."""
+    if pooling == "sum":
+        return sums
+    # In half precision a length above 256 would be rounded before it divides.
+    exact = torch.promote_types(sums.dtype, torch.float32)
+    return (sums / lengths.clamp(min=1).to(sums.device, exact).unsqueeze(1)).to(sums.dtype)
+
+
+def _bounds(lengths: Tensor) -> Tensor:
+    return functional.pad(lengths.cumsum(0), (1, 0))
