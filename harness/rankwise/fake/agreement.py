@@ -1,0 +1,68 @@
+"""Finds calls that cannot be computed together. The readable report is made elsewhere."""
+
+from collections.abc import Hashable, Sequence
+
+from rankwise.fake.checks import tensors_of
+from rankwise.fake.results import element_counts
+from rankwise.verdict.operation import Operation
+
+
+def disagreement(operations: Sequence[Operation]) -> str | None:
+    """Say how the ranks' calls to one collective differ, if they do."""
+    expected = _signature(operations[0])
+    for rank, operation in enumerate(operations):
+        if _signature(operation) != expected:
+            return _contrast(0, operations[0], rank, operation)
+    if operations[0].op == "all_to_all_single":
+        return _uneven_exchange(operations)
+    return None
+
+
+def message_disagreement(source: int, send: Operation, target: int, recv: Operation) -> str | None:
+    (sent,), (buffer,) = tensors_of(send)[0], tensors_of(recv)[0]
+    if (sent.dtype, sent.numel()) != (buffer.dtype, buffer.numel()):
+        return _contrast(source, send, target, recv)
+    return None
+
+
+def _signature(operation: Operation) -> Hashable:
+    inputs, outputs = tensors_of(operation)
+    payload: Hashable
+    if operation.op == "all_to_all_single":
+        payload = inputs[0].dtype
+    else:
+        # Gloo moves flat memory, so equal counts in different shapes still make sense.
+        payload = tuple(
+            (tensor.dtype, tensor.shape if tensor.is_sparse else tensor.numel())
+            for tensor in (outputs if operation.op == "scatter" else inputs)
+        )
+    return operation.op, operation.reduce_op, operation.root, payload
+
+
+def _uneven_exchange(operations: Sequence[Operation]) -> str | None:
+    size = len(operations)
+    sent, expected = [], []
+    for operation in operations:
+        (source,), (target,) = tensors_of(operation)
+        sent.append(element_counts(source, operation.input_splits, size))
+        expected.append(element_counts(target, operation.output_splits, size))
+    for receiver, arriving in enumerate(zip(*sent, strict=True)):
+        if list(arriving) != expected[receiver]:
+            return (
+                f"in all_to_all_single, rank {receiver} expects {expected[receiver]} elements "
+                f"from the ranks, but they send it {list(arriving)}"
+            )
+    return None
+
+
+def _contrast(rank: int, operation: Operation, other_rank: int, other: Operation) -> str:
+    return f"rank {rank} called {_describe(operation)}, but rank {other_rank} {_describe(other)}"
+
+
+def _describe(operation: Operation) -> str:
+    inputs, outputs = tensors_of(operation)
+    words = [operation.op, operation.reduce_op or ""]
+    words += [f"{tensor.dtype}{list(tensor.shape)}" for tensor in (inputs or outputs)[:4]]
+    if operation.root is not None:
+        words.append(f"with root {operation.root}")
+    return " ".join(filter(None, words))

@@ -1,0 +1,106 @@
+"""Futures of calls. Waiting on torch's own would block the thread without giving up the turn."""
+
+import functools
+import os
+from collections import defaultdict
+from collections.abc import Callable
+from typing import Any, Protocol
+
+import torch
+
+from rankwise.fake import internals
+from rankwise.fake.channel import Call
+from rankwise.fake.scheduler import Scheduler
+from rankwise.fake.sleep import poll_failed
+from rankwise.verdict.operation import Watcher
+
+Future = torch.futures.Future[Any]
+
+# Virtual seconds for which attaching a callback waits, in the hope of running it at once. A rank
+# may next wait for the callback's effect in a way that cannot hand over, such as on an Event.
+_CALLBACK_PATIENCE = 2.0
+
+
+class Promised(Protocol):
+    call: Call
+    ticket: int
+    watcher: Watcher
+
+    def value(self) -> object: ...
+
+
+class Promises:
+    """Completes each future on the thread of the rank that took it, and so runs its callbacks."""
+
+    def __init__(self, scheduler: Scheduler) -> None:
+        self._scheduler = scheduler
+        self._pending: defaultdict[int | None, dict[Future, Promised]] = defaultdict(dict)
+        self._done: Callable[[Future], bool] = internals.Future.done
+        self._then: Callable[[Future, Callable[[Future], object]], Future] = internals.Future.then
+
+    def install(self) -> None:
+        for name, prelude in (
+            ("wait", self._before_wait),
+            ("done", self._before_done),
+            ("then", self._before_callback),
+            ("add_done_callback", self._before_callback),
+        ):
+            setattr(internals.Future, name, self._wrap(getattr(internals.Future, name), prelude))
+        os.register_at_fork(after_in_child=self._pending.clear)
+
+    def future_of(self, work: Promised) -> Future:
+        trigger = Future()
+        # Only an error raised by a callback reaches the futures chained to this one.
+        unclaimed = [work]
+        future = self._then(trigger, lambda _: unclaimed.pop().value())
+        if work.call.done and internals.in_backward():
+            trigger.set_result(None)
+            return future
+        pending = self._pending[work.call.owner]
+        pending[future] = work
+
+        def complete() -> None:
+            del pending[future]
+            trigger.set_result(None)
+
+        if work.call.done:
+            self._scheduler.assign(work.call.owner, complete)
+        else:
+            work.call.errand = complete
+        return future
+
+    def _wrap(
+        self,
+        method: Callable[..., object],
+        prelude: Callable[[Future, dict[Future, Promised]], None],
+    ) -> Callable[..., object]:
+        @internals.untraced
+        @functools.wraps(method)
+        def wrapper(future: Future, *args: object) -> object:
+            pending = self._pending.get(self._scheduler.caller())
+            if pending and not self._done(future):
+                prelude(future, pending)
+            return method(future, *args)
+
+        return wrapper
+
+    def _before_wait(self, future: Future, pending: dict[Future, Promised]) -> None:
+        while pending and not self._done(future):
+            self._await_one(future, pending)
+
+    def _await_one(self, future: Future, pending: dict[Future, Promised]) -> None:
+        # A chained future does not say which call it comes from, so with several to choose from
+        # the wait is reported as one that proves nothing.
+        awaited = future if future in pending else next(iter(pending))
+        work, guessed = pending[awaited], awaited is not future and len(pending) > 1
+        with work.watcher.waiting(work.ticket, timed=guessed):
+            self._scheduler.block(lambda: self._done(future) or awaited not in pending)
+
+    def _before_done(self, future: Future, pending: dict[Future, Promised]) -> None:
+        self._scheduler.offer()
+        self._scheduler.run_errands()
+        if not self._done(future):
+            poll_failed(self._scheduler)
+
+    def _before_callback(self, future: Future, pending: dict[Future, Promised]) -> None:
+        self._scheduler.block(lambda: self._done(future) or not pending, _CALLBACK_PATIENCE)

@@ -1,0 +1,227 @@
+"""The interpreter's state that ranks would not share if they were processes.
+
+All of this runs at every handover, so each class saves cheaply and restores only what differs.
+Every rank starts from the state in which the host first gave up the turn.
+"""
+
+import contextlib
+import copy
+import ctypes
+import logging
+import operator
+import os
+import random
+import sys
+import threading
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from rankwise.fake.scheduler import HOST, RankState
+
+Setting = tuple[Callable[[], Any], Callable[[Any], object]]
+
+
+class Settings:
+    """Values that are read by one function and written by another."""
+
+    def __init__(self, settings: Sequence[Setting]) -> None:
+        self._getters = [getter for getter, _ in settings]
+        self._setters = [setter for _, setter in settings]
+        self._saved: dict[int, list[object]] = {}
+        self._initial: list[object] = []
+        self._current: list[object] = []
+
+    def leave(self, rank: int) -> None:
+        self._current = self._saved[rank] = [getter() for getter in self._getters]
+        self._initial = self._initial or self._current
+
+    def enter(self, rank: int) -> None:
+        wanted = self._saved.get(rank, self._initial)
+        if wanted != self._current:
+            # One setting may change another, so each is read again.
+            for getter, setter, value in zip(self._getters, self._setters, wanted, strict=True):
+                if getter() != value:
+                    setter(value)
+
+
+class Attributes:
+    """Attributes of modules and other objects. Each rank gets its own copy of a list or dict."""
+
+    def __init__(self, attributes: Mapping[Any, Sequence[str]]) -> None:
+        places = [
+            (vars(owner), name)
+            for owner, names in attributes.items()
+            for name in names
+            if name in vars(owner)
+        ]
+        self._namespaces = [namespace for namespace, _ in places]
+        self._names = [name for _, name in places]
+        self._saved: dict[int, list[object]] = {}
+        self._initial: list[object] = []
+
+    def leave(self, rank: int) -> None:
+        self._saved[rank] = list(map(dict.get, self._namespaces, self._names))
+        self._initial = self._initial or self._saved[rank]
+
+    def enter(self, rank: int) -> None:
+        values = self._saved.get(rank) or [
+            copy.copy(value) if isinstance(value, list | dict) else value for value in self._initial
+        ]
+        list(map(operator.setitem, self._namespaces, self._names, values))
+
+
+class Generator:
+    """A random generator, or anything else that is cheaper to restore than to compare."""
+
+    def __init__(self, save: Callable[[], Any], restore: Callable[[Any], object]) -> None:
+        self._save = save
+        self._restore = restore
+        self._saved: dict[int, object] = {}
+
+    def leave(self, rank: int) -> None:
+        self._saved[rank] = self._save()
+
+    def enter(self, rank: int) -> None:
+        self._restore(self._saved.get(rank, self._saved[HOST]))
+
+
+class NumpyGenerator:
+    """numpy's global generator, whose get_state and set_state cost more than a whole handover.
+
+    Its bits are copied as memory. The slow way is left for the spare normal deviate that it keeps
+    beside them, which can only appear when the bits change, and for another bit generator.
+    """
+
+    _BYTES = 625 * 4  # MT19937's 624 words and its position
+
+    def __init__(self) -> None:
+        self._bits = np.random.get_bit_generator()
+        if not isinstance(self._bits, np.random.MT19937):
+            self._bits = np.random.MT19937()
+        self._memory = (ctypes.c_char * self._BYTES).from_address(self._bits.ctypes.state_address)
+        self._saved: dict[int, bytes | tuple[Any, Any]] = {}
+        self._entered: object = None
+
+    def leave(self, rank: int) -> None:
+        bits = np.random.get_bit_generator()
+        saved: bytes | tuple[Any, Any] = self._memory.raw
+        if bits is not self._bits or saved != self._entered:
+            state: Any = np.random.get_state(legacy=False)
+            if bits is not self._bits or state["has_gauss"]:
+                saved = bits, state
+        self._saved[rank] = saved
+
+    def enter(self, rank: int) -> None:
+        saved = self._entered = self._saved.get(rank, self._saved[HOST])
+        if isinstance(saved, bytes):
+            self._memory.raw = saved
+            np.random.set_bit_generator(self._bits)  # This drops the spare deviate.
+        else:
+            np.random.set_bit_generator(saved[0])
+            np.random.set_state(saved[1])
+
+
+class Environment:
+    """`os.environ`, and the real environment behind it that C code and children read."""
+
+    def __init__(self) -> None:
+        # The dict under os.environ and os.environb; going through them is 100 times slower.
+        self._data: dict[bytes, bytes] = vars(os.environ)["_data"]
+        self._saved: dict[int, dict[bytes, bytes]] = {}
+
+    def leave(self, rank: int) -> None:
+        self._saved[rank] = self._data.copy()
+
+    def enter(self, rank: int) -> None:
+        data, wanted = self._data, self._saved.get(rank, self._saved[HOST])
+        if data == wanted:
+            return
+        for name, _ in data.items() ^ wanted.items():
+            if name in wanted:
+                os.putenv(name, wanted[name])
+            else:
+                os.unsetenv(name)
+        data.clear()
+        data.update(wanted)
+
+
+class Loggers:
+    """The settings of named loggers. There are hundreds, so only those that change are followed."""
+
+    _FOLLOWED = frozenset({"level", "handlers", "propagate", "disabled"})
+
+    def __init__(self) -> None:
+        self._initial: dict[tuple[logging.Logger, str], object] = {}
+        self._saved: dict[int, dict[tuple[logging.Logger, str], object]] = {}
+
+        def note(logger: logging.Logger, name: str, value: object) -> None:
+            if name in self._FOLLOWED and name in vars(logger):
+                self._follow(logger, name)
+            object.__setattr__(logger, name, value)
+
+        def add_handler(logger: logging.Logger, handler: logging.Handler) -> None:
+            self._follow(logger, "handlers")
+            inherited_add(logger, handler)
+
+        inherited_add = logging.Logger.addHandler
+        logging.Logger.__setattr__ = note  # type: ignore[method-assign, assignment]
+        logging.Logger.addHandler = add_handler  # type: ignore[method-assign, assignment]
+        self._follow(logging.root, "handlers")
+
+    def _follow(self, logger: logging.Logger, name: str) -> None:
+        if (logger, name) not in self._initial:
+            self._initial[logger, name] = copy.copy(vars(logger)[name])
+
+    def leave(self, rank: int) -> None:
+        self._saved[rank] = {key: vars(key[0])[key[1]] for key in list(self._initial)}
+
+    def enter(self, rank: int) -> None:
+        saved, host, levels_differ = self._saved.get(rank, {}), self._saved[HOST], False
+        for key, initial in list(self._initial.items()):
+            value = saved[key] if key in saved else copy.copy(host.get(key, initial))
+            namespace, name = vars(key[0]), key[1]
+            levels_differ |= name == "level" and namespace[name] != value
+            namespace[name] = value
+        if levels_differ:
+            # The public way to make loggers forget which levels they found enabled.
+            logging.disable(logging.root.manager.disable)
+
+
+def _directory() -> str | None:
+    try:
+        return os.getcwd()
+    except FileNotFoundError:
+        return None
+
+
+def _change_directory(path: str | None) -> None:
+    # A rank's directory may have been deleted while it was not running.
+    with contextlib.suppress(FileNotFoundError):
+        os.chdir(path or "")
+
+
+def interpreter_states() -> list[RankState]:
+    attributes = {
+        sys: ("stdin", "stdout", "stderr", "excepthook", "unraisablehook", "argv", "path"),
+        threading: ("excepthook",),
+        # catch_warnings(record=True) records through the last of these.
+        warnings: ("filters", "showwarning", "_showwarnmsg_impl"),
+    }
+    return [
+        Attributes(attributes),
+        # Else a warning that one rank has ignored or shown would be dropped on the others.
+        Generator(lambda: None, lambda _: vars(warnings)["_filters_mutated"]()),
+        Settings(
+            [
+                (_directory, _change_directory),
+                (lambda: logging.root.manager.disable, logging.disable),
+            ]
+        ),
+        Environment(),
+        Loggers(),
+        Generator(random.getstate, random.setstate),
+        NumpyGenerator(),
+    ]

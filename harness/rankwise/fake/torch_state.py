@@ -1,0 +1,56 @@
+"""Torch's state that ranks would not share if they were processes.
+
+Grad mode, autocast, dispatch modes and the like are absent because torch keeps them per thread.
+"""
+
+import torch
+
+from rankwise.fake import internals
+from rankwise.fake.scheduler import RankState
+from rankwise.fake.state import Attributes, Generator, Settings
+
+
+class CudaGenerators:
+    """Reading these would initialise CUDA, so they are followed once something else has."""
+
+    def __init__(self) -> None:
+        self._saved: dict[int, list[torch.Tensor]] = {}
+
+    def leave(self, rank: int) -> None:
+        if torch.cuda.is_initialized():
+            self._saved[rank] = [each.get_state() for each in torch.cuda.default_generators]
+
+    def enter(self, rank: int) -> None:
+        if rank in self._saved:
+            for each, state in zip(torch.cuda.default_generators, self._saved[rank], strict=True):
+                each.set_state(state)
+        elif torch.cuda.is_initialized():
+            # The rank last ran before CUDA started, so its torch.manual_seed never arrived.
+            for each in torch.cuda.default_generators:
+                each.manual_seed(torch.initial_seed())
+
+
+class Tracing:
+    """Lets other ranks run while one waits in the middle of torch.compile or FX tracing."""
+
+    def __init__(self) -> None:
+        self._suspended: dict[int, internals.SuspendedTracing] = {}
+
+    def leave(self, rank: int) -> None:
+        if internals.tracing():
+            self._suspended[rank] = internals.SuspendedTracing()
+
+    def enter(self, rank: int) -> None:
+        if rank in self._suspended:
+            self._suspended.pop(rank).resume()
+
+
+def torch_states() -> list[RankState]:
+    generator = torch.default_generator
+    return [
+        Attributes(internals.global_variables()),
+        Settings([(torch.get_default_dtype, torch.set_default_dtype), *internals.global_flags()]),
+        Generator(generator.get_state, generator.set_state),
+        CudaGenerators(),
+        Tracing(),
+    ]

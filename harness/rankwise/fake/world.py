@@ -1,0 +1,86 @@
+"""All the ranks of one test, as threads of this process."""
+
+from collections.abc import Callable, Sequence
+
+import torch
+
+from rankwise.fake import internals, sleep
+from rankwise.fake.formation import Formation
+from rankwise.fake.scheduler import Layers, RankState, Scheduler
+from rankwise.fake.state import interpreter_states
+from rankwise.fake.threads import Lineage, hand_over_at_imports
+from rankwise.fake.torch_state import torch_states
+from rankwise.verdict.operation import Watcher
+
+
+def prepare() -> None:
+    """Do, before forking, the slow work that changes no behaviour."""
+    internals.global_variables()
+    sleep.find_importers()
+
+
+class ThreadWorld:
+    """Runs ranks one at a time, in an order that a seed decides.
+
+    Making one patches the process for good, so a process can have only one. The host is the thread
+    that calls `start`, `run` and `resume`; `states` are told of ranks alone, on their own threads.
+    """
+
+    def __init__(
+        self, size: int, watchers: Sequence[Watcher], states: Sequence[RankState] = ()
+    ) -> None:
+        if size < 1 or len(watchers) != size:
+            raise ValueError(
+                f"Got {size} ranks and {len(watchers)} watchers. Pass at least one rank, and a "
+                "watcher for each."
+            )
+        if internals.ranks_are_isolated():
+            raise RuntimeError("This process already has thread ranks. Use a fresh process.")
+        layers = Layers([*interpreter_states(), *torch_states()], states)
+        self._scheduler = scheduler = Scheduler(size, layers, engrossed=internals.tracing)
+        lineage = Lineage(scheduler)
+        lineage.install()
+        internals.isolate_ranks(size, lineage.owner)
+        self._formation = Formation(size, scheduler, watchers)
+        self._formation.install()
+        sleep.install(scheduler)
+        hand_over_at_imports(scheduler)
+
+    @property
+    def running(self) -> int | None:
+        """The rank whose turn it is."""
+        return self._scheduler.running
+
+    def start(self, body: Callable[[int], None], seed: int) -> None:
+        """Give every rank `body(rank)` to run. Earlier bodies must all have returned."""
+
+        def on_thread(rank: int) -> None:
+            # Else the backward pass of device tensors would leave the rank's thread.
+            with torch.autograd.set_multithreading_enabled(False):
+                body(rank)
+
+        self._scheduler.start(on_thread, seed)
+
+    def run(self) -> None:
+        """Run ranks until each has returned, is paused, or is blocked with no way to go on."""
+        self._scheduler.run()
+
+    def init_group(self) -> None:
+        """Make the calling rank's default group, without waiting for the other ranks."""
+        self._formation.init_group()
+
+    def pause(self) -> None:
+        """Stop the calling rank until `resume`."""
+        self._scheduler.pause()
+
+    def resume(self) -> None:
+        """Let the next `run` go on with the ranks that are paused."""
+        self._scheduler.resume()
+
+    def thread_id(self, rank: int) -> int:
+        """Return a rank's key in `sys._current_frames()`."""
+        threads = self._scheduler.threads
+        ident = threads[rank].ident if threads else None
+        if ident is None:
+            raise RuntimeError("Ranks have no threads yet. Call start() first.")
+        return ident
