@@ -8,14 +8,13 @@ import sys
 import uuid
 from typing import Any
 
-# The driver's ways of saying that there is nothing to use: it is only a stub for linking against,
-# no GPU is visible, or CUDA_VISIBLE_DEVICES names one twice.
-_NO_GPUS = {34, 100, 101}
+_STUB_LIBRARY = 34  # What was loaded is only there to link against: no driver is installed.
+_NO_DEVICE = 100
 
 
 def device_uuids(driver: Any) -> list[uuid.UUID]:
     status = driver.cuInit(0)
-    if status in _NO_GPUS:
+    if status in (_STUB_LIBRARY, _NO_DEVICE):
         return []
     _check("cuInit", status)
     count = ctypes.c_int()

@@ -56,7 +56,7 @@ def _ask_driver(settings: tuple[str | None, ...]) -> tuple[str, ...]:
         fault = probe.stderr.strip() or f"exit status {probe.returncode}"
     warnings.warn(
         f"The CUDA driver could not list its GPUs ({fault}), so none will be used. "
-        "Check the driver with nvidia-smi.",
+        "Check CUDA_VISIBLE_DEVICES, and the driver with nvidia-smi.",
         RuntimeWarning,
         stacklevel=3,
     )

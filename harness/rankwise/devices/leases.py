@@ -7,7 +7,6 @@ any GPU, which rules out deadlock, and later requests cannot slip past a big one
 Runs of different versions meet in these files, so their names and meaning must not change.
 """
 
-import contextlib
 import os
 import threading
 import time
@@ -79,26 +78,30 @@ def lease(
 
 
 def _collect(folder: Path, names: list[str], count: int, exclusive: bool) -> dict[str, FileLock]:
-    with contextlib.ExitStack() as to_close:
+    opened: list[FileLock] = []
+    leased: dict[str, FileLock] = {}
 
-        def open_lock(name: str, role: str) -> FileLock:
-            return FileLock(folder / f"{quote(name, safe='')}.{role}")
+    def open_lock(name: str, role: str) -> FileLock:
+        opened.append(FileLock(folder / f"{quote(name, safe='')}.{role}"))
+        return opened[-1]
 
+    try:
         for name in sorted(names):
-            turn = open_lock(name, "turn")
-            to_close.callback(turn.close)
-            turn.wait()
+            open_lock(name, "turn").wait()
+        leased = _take_enough({name: open_lock(name, "use") for name in names}, count, exclusive)
+        return leased
+    finally:
+        for lock in opened:
+            if lock not in leased.values():
+                lock.close()
 
-        unclaimed: dict[str, FileLock] = {}
-        to_close.callback(lambda: [lock.close() for lock in unclaimed.values()])
-        for name in names:
-            unclaimed[name] = open_lock(name, "use")
 
-        taken: list[str] = []
-        while True:
-            for name, lock in unclaimed.items():
-                if name not in taken and lock.take(exclusive=exclusive):
-                    taken.append(name)
-                    if len(taken) == count:
-                        return {name: unclaimed.pop(name) for name in taken}
-            time.sleep(_POLL_SECONDS)
+def _take_enough(locks: dict[str, FileLock], count: int, exclusive: bool) -> dict[str, FileLock]:
+    taken: dict[str, FileLock] = {}
+    while True:
+        for name, lock in locks.items():
+            if name not in taken and lock.take(exclusive=exclusive):
+                taken[name] = lock
+                if len(taken) == count:
+                    return taken
+        time.sleep(_POLL_SECONDS)

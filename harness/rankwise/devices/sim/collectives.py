@@ -37,7 +37,9 @@ def teach_gloo() -> None:
         setattr(owner, method, _giving_device_tensors(getattr(owner, method)))
 
 
-def _communicate(op: Operator, host_keys: object, /, *args: Any, **kwargs: Any) -> Any:
+def _communicate(
+    op: Operator, host_keys: torch.DispatchKeySet, /, *args: Any, **kwargs: Any
+) -> Any:
     with internals.without_torch_function():
         call = HostCall(op)
         positional, named = call.arguments(args, kwargs)

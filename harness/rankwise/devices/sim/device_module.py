@@ -12,6 +12,9 @@ import torch
 from rankwise.devices.account import account_in_use
 from rankwise.devices.sim import randomness, storage
 
+# Activation checkpointing replays the device's random numbers only if this is set.
+_initialized = True
+
 manual_seed = manual_seed_all = randomness.manual_seed
 initial_seed = randomness.initial_seed
 
@@ -22,8 +25,15 @@ class Event(torch.Event):
 
 
 class Stream(torch.Stream):
+    # torch's own versions of these two refuse a subclass of its event.
+
     def record_event(self, event: Any = None) -> Any:
-        return super().record_event(event or Event())
+        event = event or Event()
+        event.record(self)
+        return event
+
+    def wait_event(self, event: Any) -> None:
+        """It has always happened."""
 
 
 def is_available() -> bool:

@@ -35,9 +35,12 @@ def _traits(op: Operator) -> _Traits:
     schema = internals.schema(op)
     arguments = schema.arguments
     tensors = [argument.name for argument in arguments if str(argument.type) == "Tensor"]
+    writes_all = op.namespace == "c10d"  # Its schemas do not say which arguments are outputs.
     return _Traits(
         names=tuple(argument.name for argument in arguments),
-        written=frozenset(argument.name for argument in arguments if argument.is_write),
+        written=frozenset(
+            argument.name for argument in arguments if argument.is_write or writes_all
+        ),
         may_be_on_host=_MAY_BE_ON_HOST.get(schema.name),
         needs_tensors=frozenset(() if internals.takes_numbers_as_tensors(op) else tensors),
         is_random=torch.Tag.nondeterministic_seeded in op.tags,

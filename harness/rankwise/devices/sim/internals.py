@@ -1,11 +1,12 @@
 """Every private name of torch that the simulated device needs, each with its reason."""
 
-import ctypes
 from collections.abc import Callable
 from typing import Any
 
 import torch
 import torch.utils.backend_registration
+
+from rankwise.devices.sim import pending_exception
 
 _C: Any = torch._C
 
@@ -26,32 +27,15 @@ Future = _C.Future
 StorageBase = _C.StorageBase
 
 
-# A ctypes call into the interpreter raises whatever exception is pending.
-_raise_pending_exception = ctypes.pythonapi.PyErr_Occurred
-_set_aside: list[BaseException] = []
-
-
 class _Guard(_C._acc.DeviceGuard):  # type: ignore[misc]
-    """The device guard, written so that torch can call it while an exception is pending.
+    """The device guard, which torch may call while an exception is pending.
 
     Autograd does that when a backward hook raises, from a destructor, where a failure aborts the
-    process; and CPython fails any call that returns with an exception pending. So `type_` sets
-    the exception aside for `_Engine`. It must be reached with no lookup that misses, as a miss
-    loses the exception: hence no instance dict, and no globals.
+    process. A lookup that misses would lose the exception, so there is no instance dict.
     """
 
     __slots__ = ()
-
-    @staticmethod
-    def type_(
-        kind: object = _C._autograd.DeviceType.PrivateUse1,
-        raise_pending: Kernel = _raise_pending_exception,
-    ) -> object:
-        try:
-            raise_pending()
-        except BaseException as error:
-            _set_aside[:] = [error]
-        return kind
+    type_ = staticmethod(pending_exception.setting_aside(_C._autograd.DeviceType.PrivateUse1))
 
 
 class _Engine(_C._ImperativeEngine):  # type: ignore[misc]
@@ -61,9 +45,10 @@ class _Engine(_C._ImperativeEngine):  # type: ignore[misc]
         try:
             return super().run_backward(*args, **kwargs)
         except SystemError:  # "returned NULL without setting an exception"
-            if not _set_aside:
+            error = pending_exception.take()
+            if error is None:
                 raise
-        raise _set_aside.pop()
+        raise error
 
 
 def claim_spare_device_type(name: str, module: object) -> None:

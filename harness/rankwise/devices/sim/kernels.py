@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from rankwise.devices.sim import host_call, internals, storage
+from rankwise.devices.sim import host_call, internals, recurrent, storage
 from rankwise.devices.sim.internals import Kernel, Operator
 
 DENSE = "PrivateUse1"
@@ -45,6 +45,8 @@ def aten_kernels() -> Iterator[tuple[str, str, Kernel]]:
         "copy_": _copy,
         "_to_copy": _to_copy,
         "set_": lambda tensor: tensor.set_(torch.UntypedStorage(device=tensor.device)),
+        # The CPU's has no memory behind it to take over.
+        "_efficientzerotensor": torch.ops.aten.zeros.default,
         "record_stream": lambda tensor, stream: None,
         "_has_compatible_shallow_copy_type": _can_swap_data,
     }
@@ -55,18 +57,12 @@ def aten_kernels() -> Iterator[tuple[str, str, Kernel]]:
     }
     autograd: dict[str, Kernel] = {
         "_has_compatible_shallow_copy_type": _can_swap_data,
-        "_thnn_fused_lstm_cell": _lstm_cell,
-        "_thnn_fused_gru_cell": _gru_cell,
+        "_thnn_fused_lstm_cell": recurrent.lstm_cell,
+        "_thnn_fused_gru_cell": recurrent.gru_cell,
     }
     for key, kernels in {DENSE: dense, SPARSE: sparse, AUTOGRAD: autograd}.items():
         for name, kernel in kernels.items():
             yield name, key, kernel
-
-
-def pinning_kernels() -> Iterator[tuple[str, str, Kernel]]:
-    """Offloading code pins CPU tensors whenever there is an accelerator. Here it is a label."""
-    yield "_pin_memory", "CPU", _pin
-    yield "is_pinned", "CPU", _is_pinned
 
 
 def _shadowed(key: str) -> list[str]:
@@ -84,7 +80,7 @@ def _on_host(name: str) -> Kernel:
     return functools.partial(host_call.run, find(f"aten::{name}"))
 
 
-def _in_place_of(name: str, keys: object) -> Kernel:
+def _in_place_of(name: str, keys: torch.DispatchKeySet) -> Kernel:
     return functools.partial(find(f"aten::{name}").redispatch, keys)
 
 
@@ -112,48 +108,3 @@ def _can_swap_data(tensor: torch.Tensor, other: torch.Tensor) -> bool:
     """Whether `tensor.data = other` is allowed, as it is between the CPU and CUDA."""
     kinds = {tensor.device.type, other.device.type}
     return tensor.layout == other.layout and kinds <= {"cpu", storage.NAME}
-
-
-def _pin(tensor: torch.Tensor, device: object = None) -> torch.Tensor:
-    copy = torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="cpu")
-    vars(copy.untyped_storage())["_sim_pinned"] = True
-    return copy.copy_(tensor)
-
-
-def _is_pinned(tensor: torch.Tensor, device: object = None) -> bool:
-    return hasattr(tensor.untyped_storage(), "_sim_pinned")
-
-
-# Recurrent layers call a fused cell on every accelerator, and the CPU has none. These sit above
-# autograd, which derives their backward, so the workspace that they return is never read.
-
-
-def _lstm_cell(
-    from_input: torch.Tensor,
-    from_hidden: torch.Tensor,
-    cell: torch.Tensor,
-    input_bias: torch.Tensor | None = None,
-    hidden_bias: torch.Tensor | None = None,
-) -> tuple[torch.Tensor, ...]:
-    gates = _biased(from_input, input_bias) + _biased(from_hidden, hidden_bias)
-    admit, keep, candidate, emit = gates.chunk(4, dim=1)
-    cell = keep.sigmoid() * cell + admit.sigmoid() * candidate.tanh()
-    return emit.sigmoid() * cell.tanh(), cell, cell.new_empty(0)
-
-
-def _gru_cell(
-    from_input: torch.Tensor,
-    from_hidden: torch.Tensor,
-    hidden: torch.Tensor,
-    input_bias: torch.Tensor | None = None,
-    hidden_bias: torch.Tensor | None = None,
-) -> tuple[torch.Tensor, ...]:
-    input_reset, input_keep, input_new = _biased(from_input, input_bias).chunk(3, dim=1)
-    hidden_reset, hidden_keep, hidden_new = _biased(from_hidden, hidden_bias).chunk(3, dim=1)
-    candidate = (input_new + (input_reset + hidden_reset).sigmoid() * hidden_new).tanh()
-    keep = (input_keep + hidden_keep).sigmoid()
-    return candidate + keep * (hidden - candidate), hidden.new_empty(0)
-
-
-def _biased(gates: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
-    return gates if bias is None else gates + bias

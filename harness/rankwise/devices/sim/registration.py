@@ -7,7 +7,15 @@ from collections.abc import Iterable
 
 import torch
 
-from rankwise.devices.sim import collectives, device_module, host_call, internals, kernels, storage
+from rankwise.devices.sim import (
+    collectives,
+    device_module,
+    host_call,
+    internals,
+    kernels,
+    pinning,
+    storage,
+)
 from rankwise.devices.sim.internals import Kernel
 
 # torch answers these in C++, from an allocator and a device guard that sim cannot supply.
@@ -52,16 +60,13 @@ def _load_kernels() -> None:
     fallbacks = _library("_")
     fallbacks.fallback(host_call.run, kernels.DENSE)
     fallbacks.fallback(host_call.run, kernels.SPARSE)
-    with warnings.catch_warnings():
-        # c10d has kernels for the spare device already, which expect a backend of its own.
-        warnings.filterwarnings("ignore", message="(?s).*Overriding a previously registered kernel")
-        _implement("aten", kernels.aten_kernels())
-        _implement("c10d", collectives.c10d_kernels())
+    _implement("aten", kernels.aten_kernels())
+    _implement("c10d", collectives.c10d_kernels())
 
 
 def _add_device() -> None:
     internals.claim_spare_device_type(storage.NAME, device_module)
-    _implement("aten", kernels.pinning_kernels())
+    _implement("aten", pinning.cpu_kernels())
     storage.route_storage_methods()
     collectives.teach_gloo()
     for name in _ACCELERATOR_FUNCTIONS:
@@ -70,8 +75,11 @@ def _add_device() -> None:
 
 def _implement(namespace: str, entries: Iterable[tuple[str, str, Kernel]]) -> None:
     library = _library(namespace)
-    for name, key, kernel in entries:
-        library.impl(name, kernel, key)
+    with warnings.catch_warnings():
+        # Some replace torch's own on purpose: c10d's for the spare device expect a backend for it.
+        warnings.filterwarnings("ignore", message="(?s).*Overriding a previously registered kernel")
+        for name, key, kernel in entries:
+            library.impl(name, kernel, key)
 
 
 def _library(namespace: str) -> torch.library.Library:

@@ -57,7 +57,7 @@ def to_host(tensor: torch.Tensor) -> torch.Tensor:
         view = _sparse_like(tensor, to_host(indices), to_host(values))
         vars(view)["_sim_view"] = True
         return view
-    host = _allocation(tensor.untyped_storage()).host
+    host = _host_storage(tensor.untyped_storage())
     if not host.nbytes() and tensor.numel():
         raise RuntimeError(
             f"A tensor of shape {tuple(tensor.shape)} on sim was used after its storage was freed. "
@@ -115,22 +115,19 @@ def _new_storage(cls: type, *args: Any, **kwargs: Any) -> Any:
 
 def _resize_storage(storage: torch.UntypedStorage, size: int) -> torch.UntypedStorage:
     if storage.device.type == NAME:
-        _resize_host_storage(_allocation(storage).host, size)
+        _resize_host_storage(_host_storage(storage), size)
         _settle(storage)
     else:
         _resize_host_storage(storage, size)
     return storage
 
 
-def _allocation(storage: Any) -> _Allocation:
-    try:
-        allocation: _Allocation = storage._sim_allocation
-    except AttributeError:
-        raise NotImplementedError(
-            "sim cannot use a storage that it did not allocate, such as a slice of another. "
-            "Slice a tensor instead."
-        ) from None
-    return allocation
+def _host_storage(storage: torch.UntypedStorage) -> torch.UntypedStorage:
+    allocation: _Allocation | None = getattr(storage, "_sim_allocation", None)
+    if allocation is None:
+        # torch made this one over another's memory, as it does to pickle or slice a storage.
+        return internals.storage_at(storage.data_ptr(), HOST, storage.nbytes())
+    return allocation.host
 
 
 def _owner(host: Any) -> torch.UntypedStorage:
@@ -144,9 +141,9 @@ def _owner(host: Any) -> torch.UntypedStorage:
     return storage  # type: ignore[no-any-return]
 
 
-def _settle(storage: torch.UntypedStorage) -> None:
+def _settle(storage: Any) -> None:
     """Follow a resize of the host storage."""
-    allocation = _allocation(storage)
+    allocation: _Allocation = storage._sim_allocation
     nbytes = allocation.host.nbytes()
     allocation.account.charge(nbytes - allocation.charged)
     allocation.charged = nbytes

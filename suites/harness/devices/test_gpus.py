@@ -1,0 +1,70 @@
+"""Listing GPUs. The probe really runs, in its own process, against a stand-in for the driver."""
+
+import pytest
+import torch
+
+from rankwise.devices import cuda_probe, gpus
+from rankwise.devices.gpus import Gpu, visible_gpus
+
+DRIVER = """
+import ctypes, os, runpy
+
+class Driver:
+    def __init__(self, name):
+        if os.environ["DRIVER_STATUS"] == "missing":
+            raise OSError(name)
+        self.visible = [int(n) for n in os.environ["CUDA_VISIBLE_DEVICES"].split(",") if n]
+    def cuInit(self, flags):
+        return int(os.environ["DRIVER_STATUS"]) if self.visible else 100
+    def cuDeviceGetCount(self, count):
+        count[0] = len(self.visible)
+    def cuDeviceGet(self, device, ordinal):
+        device[0] = self.visible[ordinal]
+    def cuDeviceGetUuid_v2(self, raw, device):
+        raw.raw = bytes(15) + bytes([device.value])
+
+ctypes.CDLL = Driver
+runpy.run_path({probe!r}, run_name="__main__")
+"""
+
+
+@pytest.fixture(autouse=True)
+def cuda_machine(monkeypatch, tmp_path):
+    probe = tmp_path / "probe.py"
+    probe.write_text(DRIVER.format(probe=cuda_probe.__file__))
+    monkeypatch.setattr(gpus, "_PROBE", probe)
+    monkeypatch.setattr(torch.version, "cuda", "13.0")
+    monkeypatch.setenv("DRIVER_STATUS", "0")
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "2,1")
+    gpus._ask_driver.cache_clear()
+    yield
+    gpus._ask_driver.cache_clear()
+
+
+def test_a_gpu_keeps_its_name_whatever_its_ordinal(monkeypatch):
+    one, two = (f"00000000-0000-0000-0000-00000000000{n}" for n in (1, 2))
+    assert visible_gpus() == [Gpu(0, two), Gpu(1, one)]
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "1")
+    assert visible_gpus() == [Gpu(0, one)]
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(
+    ("variable", "value"),
+    [("CUDA_VISIBLE_DEVICES", ""), ("DRIVER_STATUS", "missing"), ("DRIVER_STATUS", "34")],
+    ids=["all hidden", "no driver", "stub driver"],
+)
+def test_having_no_gpus_is_no_fault(monkeypatch, variable, value):
+    monkeypatch.setenv(variable, value)
+    assert visible_gpus() == []
+
+
+def test_torch_without_cuda_can_use_none(monkeypatch):
+    monkeypatch.setattr(torch.version, "cuda", None)
+    assert visible_gpus() == []
+
+
+def test_a_broken_driver_is_named(monkeypatch):
+    monkeypatch.setenv("DRIVER_STATUS", "803")
+    with pytest.warns(RuntimeWarning, match="cuInit returned CUDA error 803"):
+        assert visible_gpus() == []

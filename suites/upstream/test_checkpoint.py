@@ -1,0 +1,62 @@
+"""torch's distributed checkpoints."""
+
+import pytest
+import torch.distributed.checkpoint as dcp
+from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+
+from suites.upstream import training
+
+pytestmark = pytest.mark.ranks(1, 2, 3)
+
+
+@pytest.fixture
+def start_job(rank_device, world_size):
+    mesh = init_device_mesh(rank_device.type, (world_size,))
+
+    def start():
+        model = fully_shard(training.make_model(rank_device), mesh=mesh)
+        return model, training.make_optimizer(model)
+
+    return start
+
+
+def state_of(model, optimizer):
+    return dict(zip(("model", "optimizer"), get_state_dict(model, optimizer), strict=True))
+
+
+def test_a_resumed_job_ends_like_an_unbroken_one(
+    start_job, rank, world_size, rank_device, shared_tmp_path
+):
+    model, optimizer = start_job()
+    training.train(model, rank_device, [rank], range(1), optimizer)
+    dcp.save(state_of(model, optimizer), checkpoint_id=shared_tmp_path)
+
+    model, optimizer = start_job()
+    state = state_of(model, optimizer)
+    dcp.load(state, checkpoint_id=shared_tmp_path)
+    set_state_dict(
+        model, optimizer, model_state_dict=state["model"], optim_state_dict=state["optimizer"]
+    )
+    training.train(model, rank_device, [rank], range(1, training.STEPS), optimizer)
+
+    training.assert_same_weights(model, training.unsharded(world_size))
+
+
+# The save communicates from a thread of its own, which thread ranks give no group.
+@pytest.mark.ranks(1, 2, 3, backend="gloo")
+def test_an_async_save_holds_the_weights_from_when_it_began(
+    start_job, rank, world_size, rank_device, shared_tmp_path
+):
+    model, _ = start_job()
+    training.train(model, rank_device, [rank])
+
+    saving = dcp.async_save(model.state_dict(), checkpoint_id=shared_tmp_path)
+    for parameter in model.parameters():
+        parameter.detach().zero_()
+    saving.result()
+
+    plain = training.make_model("cpu")
+    dcp.load(plain.state_dict(), checkpoint_id=shared_tmp_path)
+    training.assert_same_weights(plain, training.unsharded(world_size))
