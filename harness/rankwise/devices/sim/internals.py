@@ -84,6 +84,10 @@ def repoint(storage: Any, address: int, nbytes: int) -> None:
     storage._swap_data_ptr_(storage_at(address, storage.device, nbytes))
 
 
+def can_repoint() -> bool:
+    return hasattr(torch.UntypedStorage, "_swap_data_ptr_")
+
+
 def copy_lazy_bits(source: torch.Tensor, target: torch.Tensor) -> None:
     """Carry over a pending conjugation or negation, which `set_` leaves behind."""
     _C._set_conj(target, source.is_conj())

@@ -35,12 +35,17 @@ _libraries: list[torch.library.Library] = []
 def prepare() -> None:
     """Do the slow part of `register()` ahead, so that forks share it. It adds no device."""
     with _lock:
-        if internals.spare_device_type() is None:
+        if internals.can_repoint() and internals.spare_device_type() is None:
             _load_kernels()
 
 
 def register() -> torch.device:
     """Add the device to this process, for good, and return it. Call it before making a group."""
+    if not internals.can_repoint():
+        raise RuntimeError(
+            f"sim cannot resize a storage on torch {torch.__version__}, which has no way to move "
+            "one to other memory. Install torch 2.13 or newer, or run on another device."
+        )
     with _lock:
         taken_by = internals.spare_device_type()
         if taken_by is None:
