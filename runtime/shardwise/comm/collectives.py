@@ -3,7 +3,8 @@
 The route depends on the tensor's device, never on the backend's name, so a program makes the same
 calls on every backend that can carry it. CPU tensors travel by gloo, whose own all-gather and
 reduce-scatter are several times slower than its all-to-all. Accelerators use the native ones.
-None of these functions is differentiable, and every result is new memory.
+None of these functions is differentiable, and every result is new memory, unless `consume=True`
+lets a reduction overwrite its input to save some.
 """
 
 from collections.abc import Callable, Sequence
@@ -34,21 +35,28 @@ def all_gather(
 
 
 def reduce_scatter(
-    flat: torch.Tensor, sizes: Sequence[int], group: dist.ProcessGroup | None = None
+    flat: torch.Tensor,
+    sizes: Sequence[int],
+    group: dist.ProcessGroup | None = None,
+    *,
+    consume: bool = False,
 ) -> Pending:
     """Sum `flat` over the ranks, and give rank r the r-th piece, of `sizes[r]` elements."""
     _check_count(sizes, group)
     flat = _flat(flat, sum(sizes))
     ranks, mine = len(sizes), sizes[dist.get_rank(group)]
     if not flat.is_cpu:
-        return _reduce_padded(flat, sizes, mine, group)
+        return _reduce_padded(flat, sizes, group, consume)
     received = exchange(flat, sizes, [mine] * ranks, group)
     return Pending([], lambda: _sum_rows(received.wait().view(ranks, mine)))
 
 
-def all_reduce(flat: torch.Tensor, group: dist.ProcessGroup | None = None) -> Pending:
+def all_reduce(
+    flat: torch.Tensor, group: dist.ProcessGroup | None = None, *, consume: bool = False
+) -> Pending:
     """Give every rank the sum of `flat` over the ranks."""
-    total = _flat(flat, flat.numel()).clone()
+    total = _flat(flat, flat.numel())
+    total = total if consume else total.clone()
     return Pending([dist.all_reduce(total, group=group, async_op=True)], lambda: total)
 
 
@@ -94,28 +102,30 @@ def _gather_padded(
     rows = shard.new_empty(len(sizes), width)
     if width == 0:
         return Pending([], rows.flatten)
-    shard = _padded(shard, width)
+    # In place, so that the caller's shard need not outlive this call.
+    mine = rows[dist.get_rank(group)]
+    mine[: shard.numel()] = shard
     work = _native("all_gather_single", "all_gather_into_tensor")(
-        rows.view(-1), shard, group=group, async_op=True
+        rows.view(-1), mine, group=group, async_op=True
     )
     if min(sizes) == width:
-        return Pending([work], rows.flatten, shard)
-    return Pending([work], lambda: torch.cat([rows[r, :n] for r, n in enumerate(sizes)]), shard)
+        return Pending([work], rows.flatten)
+    return Pending([work], lambda: torch.cat([rows[r, :n] for r, n in enumerate(sizes)]))
 
 
 def _reduce_padded(
-    flat: torch.Tensor, sizes: Sequence[int], mine: int, group: dist.ProcessGroup | None
+    flat: torch.Tensor, sizes: Sequence[int], group: dist.ProcessGroup | None, consume: bool
 ) -> Pending:
-    width = max(sizes)
-    total = flat.new_empty(width)
+    rank, width = dist.get_rank(group), max(sizes)
     if width == 0:
-        return Pending([], lambda: total)
+        return Pending([], flat.clone)
     if min(sizes) < width:
         flat = torch.cat([_padded(piece, width) for piece in flat.split(list(sizes))])
+    total = flat.view(-1, width)[rank] if consume else flat.new_empty(width)
     work = _native("reduce_scatter_single", "reduce_scatter_tensor")(
         total, flat, group=group, async_op=True
     )
-    return Pending([work], lambda: total[:mine], flat)
+    return Pending([work], lambda: total[: sizes[rank]].clone(), flat)
 
 
 def _native(name: str, older_name: str) -> Callable[..., dist.Work]:

@@ -51,6 +51,7 @@ class Layout:
     shape: tuple[int, ...]
     boxes: tuple[Box | None, ...]
     group: dist.ProcessGroup | None = None
+    summoned: bool = False  # inside `summon_full_params`, where the boxes do not hold
 
     @classmethod
     def replicated(cls, shape: Sequence[int], group: dist.ProcessGroup | None = None) -> "Layout":
@@ -88,6 +89,12 @@ class Layout:
         """What this rank holds; None if that is nothing."""
         box = self.boxes[dist.get_rank(self.group)]
         return box if box is not None and box.numel else None
+
+    @property
+    def is_source(self) -> bool:
+        """Whether this rank is the first to hold its box, and so the one to save or count it."""
+        box = self.box
+        return box is not None and self.boxes.index(box) == dist.get_rank(self.group)
 
     def sources(self) -> dict[int, Box]:
         """Each box that has elements, under the first rank that holds it."""

@@ -1,0 +1,59 @@
+"""Clip gradients by their norm over all ranks."""
+
+import functools
+
+import torch
+import torch.distributed as dist
+from torch import nn
+
+from shardwise import comm
+from shardwise.params.unit import reducers
+from shardwise.state import Layout, group_of, layout_of
+
+
+@torch.no_grad()
+def clip_grad_norm_(module: nn.Module, max_norm: float) -> torch.Tensor:
+    """Scale the gradients so that their 2-norm is at most `max_norm`, and return the norm before.
+
+    The norm is that of the unsharded model's gradient. Every rank must call this.
+    """
+    group = group_of(module)
+    with comm.all_or_none(group):
+        if not (max_norm := float(max_norm)) >= 0:
+            raise ValueError(f"max_norm={max_norm} is not a norm. Pass a number from 0 up.")
+    for reducer in reducers(module):
+        reducer.settle()
+
+    norms: dict[dist.ProcessGroup | None, list[torch.Tensor]] = {}
+    for parameter in module.parameters():
+        layout = layout_of(parameter) or Layout.replicated(parameter.shape, group)
+        counted = norms.setdefault(layout.group, [])
+        if parameter.grad is not None and layout.is_source:
+            counted.append(_norm(parameter.grad))
+    total = sum(_sum_of_squares(counted, group) for group, counted in norms.items()) ** 0.5
+
+    grads = [parameter.grad for parameter in module.parameters() if parameter.grad is not None]
+    # The small term is that of torch.nn.utils.clip_grad_norm_. A NaN spreads, as it does there.
+    if not (scale := max_norm / (total + 1e-6)) >= 1:
+        for grad in grads:
+            grad.mul_(scale)
+    dtypes = (parameter.dtype.to_real() for parameter in module.parameters())
+    dtype = functools.reduce(torch.promote_types, dtypes, torch.float32)
+    return torch.tensor(total, dtype=dtype, device=grads[0].device if grads else None)
+
+
+def _norm(grad: torch.Tensor) -> torch.Tensor:
+    # A sparse gradient may list a row more than once, and it is their sum that counts.
+    values = grad.coalesce().values() if grad.is_sparse else grad
+    dtype = torch.promote_types(values.dtype, torch.float32)
+    norm: torch.Tensor = torch.linalg.vector_norm(values, dtype=dtype)
+    return norm
+
+
+def _sum_of_squares(norms: list[torch.Tensor], group: dist.ProcessGroup | None) -> float:
+    total = torch.zeros(1, dtype=torch.float64, device=comm.transport_device(group))
+    for device in dict.fromkeys(norm.device for norm in norms):
+        # One copy from each device, as each makes the host wait.
+        stacked = torch.stack([norm for norm in norms if norm.device == device])
+        total += stacked.to(total.device).double().square().sum()
+    return float(comm.all_reduce(total, group, consume=True).wait())

@@ -1,0 +1,126 @@
+"""Average a bucket's whole gradients into shards, now or, under `no_sync`, later."""
+
+from collections.abc import Callable, Sequence
+
+import torch
+import torch.distributed as dist
+from torch import nn
+
+from shardwise.params.bucket import Bucket, row_layout
+from shardwise.params.offload import to_rest
+from shardwise.params.packing import Packing
+from shardwise.params.torch_private import after_backward, version
+
+Gradients = Sequence[torch.Tensor | None]
+
+# A deferred gradient hangs on the parameter's `.grad`, so that `zero_grad` discards it too.
+_DEFERRED = "_shardwise_deferred"
+
+
+class Reducer:
+    """Each decision here depends only on what all ranks share, so all make the same calls."""
+
+    def __init__(self, bucket: Bucket) -> None:
+        self._bucket = bucket
+        self._packings: dict[tuple[int, ...], Packing] = {}
+        self.deferring = 0  # how many `no_sync` blocks are open
+        self.owed: set[int] = set()  # the parameters whose reduction was put off
+        self.debtors: dict[Reducer, None] = {}  # shared by all that one `no_sync` covered
+
+    def start(self, indices: tuple[int, ...], gradients: Gradients) -> Callable[[], Gradients]:
+        """Take this rank's gradients of the indexed parameters. The result waits for the means."""
+        if self.deferring:
+            self._defer(indices, gradients)
+            return lambda: [None] * len(indices)
+        self.owed.difference_update(indices)
+        if not self.owed:
+            self.debtors.pop(self, None)
+        if self.debtors:
+            # This backward may not reach every unit that the deferred ones did.
+            after_backward(self._settle_debtors)
+        return self._reduce(indices, gradients)
+
+    def settle(self) -> None:
+        """Reduce any gradients that `no_sync` put off, into `.grad`."""
+        indices, self.owed = tuple(sorted(self.owed)), set()
+        self.debtors.pop(self, None)
+        if not indices:
+            return
+        means = self._reduce(indices, [None] * len(indices))()
+        for index, mean in zip(indices, means, strict=True):
+            parameter = self._bucket.parameters[index]
+            if mean is not None:
+                parameter.grad = mean if parameter.grad is None else parameter.grad.add_(mean)
+
+    def _settle_debtors(self) -> None:
+        for reducer in list(self.debtors):
+            if not reducer.deferring:
+                reducer.settle()
+
+    def _defer(self, indices: tuple[int, ...], gradients: Gradients) -> None:
+        self.owed.update(indices)
+        self.debtors[self] = None
+        for index, gradient in zip(indices, gradients, strict=True):
+            if gradient is None:
+                continue
+            parameter = self._bucket.parameters[index]
+            total = _take_deferred(parameter)
+            # A copy, as autograd may hand the same tensor to others.
+            gradient = gradient.to(parameter.device, parameter.dtype, copy=total is None)
+            if parameter.grad is None:
+                parameter.grad = torch.zeros_like(parameter)
+            total = gradient if total is None else total.add_(gradient)
+            vars(parameter.grad)[_DEFERRED] = (total, version(parameter.grad))
+
+    def _reduce(self, indices: tuple[int, ...], gradients: Gradients) -> Callable[[], Gradients]:
+        options = self._bucket.options
+        parameters = [self._bucket.parameters[index] for index in indices]
+        if indices not in self._packings:
+            self._packings[indices] = Packing([row_layout(p) for p in parameters])
+        packing = self._packings[indices]
+
+        totals = [
+            add(gradient, _take_deferred(parameter), options.device)
+            for parameter, gradient in zip(parameters, gradients, strict=True)
+        ]
+        had_all = all(total is not None for total in totals)
+        dtype = options.reduce_dtype or self._bucket.compute_dtype
+        packed = packing.pack_gradients(totals, dtype, options.device)
+        ranks = dist.get_world_size(options.group)
+        # A sum of float16 can overflow where its mean would not.
+        divide_first = dtype == torch.float16
+        pending = packing.reduce(packed.div_(ranks) if divide_first else packed)
+
+        def finish() -> Gradients:
+            reduced = pending.wait().to(parameters[0].dtype)
+            reduced = to_rest(reduced if divide_first else reduced.div_(ranks), options)
+            shards, flags = packing.split_gradients(reduced)
+            # Reading the flags makes the host wait for the device, so only a rank in doubt does.
+            used = [True] * len(shards) if had_all else (flags != 0).tolist()
+            return [
+                shard.view(parameter.shape) if anywhere else None
+                for shard, parameter, anywhere in zip(shards, parameters, used, strict=True)
+            ]
+
+        return finish
+
+
+def add(
+    first: torch.Tensor | None, second: torch.Tensor | None, device: torch.device
+) -> torch.Tensor | None:
+    """The dense sum of two gradients that may be absent or sparse. `first` is on `device`."""
+    if first is not None and first.is_sparse:
+        first = first.to_dense()
+    if second is None:
+        return first
+    second = second.to_dense().to(device)
+    return second if first is None else first + second
+
+
+def _take_deferred(parameter: nn.Parameter) -> torch.Tensor | None:
+    if parameter.grad is None or _DEFERRED not in vars(parameter.grad):
+        return None
+    total: torch.Tensor
+    total, seen = vars(parameter.grad).pop(_DEFERRED)
+    zeroed_in_place = version(parameter.grad) != seen and not parameter.grad.any()
+    return None if zeroed_in_place else total

@@ -1,0 +1,91 @@
+"""Many parameters in one flat tensor, so that they travel in one collective.
+
+On the wire they are in rank order: all of rank 0's shards, then all of rank 1's. For compute they
+are in parameter order, each contiguous.
+"""
+
+import math
+from collections.abc import Sequence
+
+import torch
+import torch.distributed as dist
+
+from shardwise import comm
+from shardwise.params.rows import RowLayout
+
+# In elements. Matrix kernels are slower on operands that are not aligned.
+_ALIGNMENT = 16
+
+
+class Packing:
+    """Where each shard of some parameters lies in the flat tensors. It holds no tensor."""
+
+    def __init__(self, layouts: Sequence[RowLayout]) -> None:
+        self._group = layouts[0].group
+        self._sharded = layouts[0].options.sharded
+        self._shapes = [layout.shape for layout in layouts]
+        self._numels = [math.prod(shape) for shape in self._shapes]
+        # Parameters that are not sharded pack as if there were one rank.
+        ranks = range(len(layouts[0].boxes) if self._sharded else 1)
+        self._counts = [
+            [box.numel if (box := layout.boxes[rank]) else 0 for rank in ranks]
+            for layout in layouts
+        ]
+        rank = dist.get_rank(self._group) if self._sharded else 0
+        self._mine = [counts[rank] for counts in self._counts]
+        self._sizes = [sum(counts[rank] for counts in self._counts) for rank in ranks]
+        self._wire = [counts[rank] for rank in ranks for counts in self._counts]
+        self._gaps = [-numel % _ALIGNMENT for numel in self._numels[:-1]] + [0]
+        self.numel = sum(self._numels) + sum(self._gaps)
+
+    def gather(self, shards: Sequence[torch.Tensor], dtype: torch.dtype) -> comm.Pending:
+        """Start to gather. The result is for `unpack`."""
+        flat = torch.cat([shard.reshape(-1) for shard in shards]).to(dtype)
+        if self._sharded:
+            return comm.all_gather(flat, self._sizes, self._group)
+        return comm.Pending([], lambda: flat)
+
+    def unpack(self, gathered: torch.Tensor, buffer: torch.Tensor) -> None:
+        """Put the parameters in order in `buffer`, which has `numel` elements."""
+        wire = gathered.split_with_sizes(self._wire)
+        pieces: list[torch.Tensor] = []
+        for index, gap in enumerate(self._gaps):
+            pieces += wire[index :: len(self._gaps)]
+            if gap:
+                pieces.append(gathered.new_zeros(gap))
+        torch.cat(pieces, out=buffer)
+
+    def views(self, buffer: torch.Tensor) -> list[torch.Tensor]:
+        """Each whole parameter in `buffer`."""
+        spans = [n for pair in zip(self._numels, self._gaps, strict=True) for n in pair]
+        pieces = buffer.split_with_sizes(spans)[::2]
+        return [piece.view(shape) for piece, shape in zip(pieces, self._shapes, strict=True)]
+
+    def pack_gradients(
+        self, gradients: Sequence[torch.Tensor | None], dtype: torch.dtype, device: torch.device
+    ) -> torch.Tensor:
+        """Lay out whole gradients for `reduce`, with zeros for those that are None.
+
+        Each rank's part ends with a flag for each parameter, so the same collective that sums the
+        gradients tells which of them any rank had.
+        """
+        flags = torch.ones(len(gradients), dtype=dtype, device=device)
+        columns = []
+        for index, (gradient, counts) in enumerate(zip(gradients, self._counts, strict=True)):
+            if gradient is None:
+                flags[index] = 0
+                gradient = flags.new_zeros(sum(counts))
+            columns.append(gradient.reshape(-1).to(dtype).split_with_sizes(counts))
+        return torch.cat([piece for row in zip(*columns, strict=True) for piece in (*row, flags)])
+
+    def reduce(self, packed: torch.Tensor) -> comm.Pending:
+        """Start to sum over the ranks, using `packed` up. The result is for `split_gradients`."""
+        if not self._sharded:
+            return comm.all_reduce(packed, self._group, consume=True)
+        sizes = [size + len(self._shapes) for size in self._sizes]
+        return comm.reduce_scatter(packed, sizes, self._group, consume=True)
+
+    def split_gradients(self, reduced: torch.Tensor) -> tuple[list[torch.Tensor], torch.Tensor]:
+        """This rank's flat shard of each gradient, and flags that are 0 where no rank had one."""
+        *shards, flags = reduced.split_with_sizes([*self._mine, len(self._mine)])
+        return shards, flags
