@@ -1,1 +1,34 @@
-"""Test PyTorch distributed code on N ranks."""
+"""Test PyTorch distributed code on N ranks. Only the names listed here are public."""
+
+import importlib
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from rankwise.launch.failure import RankFailure
+    from rankwise.launch.run import run
+    from rankwise.launch.testcase import RankTestCase
+    from rankwise.plugin.once import once
+    from rankwise.rank.inspection import calls, device_memory
+
+__all__ = ["RankFailure", "RankTestCase", "calls", "device_memory", "once", "run"]
+
+# pytest imports this package in every session, so each name is loaded only when it is used.
+_HOMES = {
+    "RankFailure": "launch.failure",
+    "RankTestCase": "launch.testcase",
+    "calls": "rank.inspection",
+    "device_memory": "rank.inspection",
+    "once": "plugin.once",
+    "run": "launch.run",
+}
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> object:
+        if name not in _HOMES:
+            raise AttributeError(f"module 'rankwise' has no attribute {name!r}")
+        value = globals()[name] = getattr(importlib.import_module(f"rankwise.{_HOMES[name]}"), name)
+        return value
+
+    def __dir__() -> list[str]:
+        return sorted(__all__)

@@ -1,0 +1,95 @@
+"""What makes forking safe, and what ties a process's life to its parent's."""
+
+import ctypes
+import os
+import signal
+import sys
+import warnings
+from pathlib import Path
+
+_LINUX = sys.platform == "linux"
+_SET_PARENT_DEATH_SIGNAL = 1
+_SET_CHILD_SUBREAPER = 36
+_OMP_PAUSE_SOFT = 1
+_libc = ctypes.CDLL(None)
+
+
+def fork() -> int:
+    for stream in (sys.stdout, sys.stderr):
+        if stream and not stream.closed:
+            stream.flush()
+    with warnings.catch_warnings():
+        # Python 3.12 warns of any other thread, such as xdist's reader, which no child needs.
+        warnings.simplefilter("ignore", DeprecationWarning)
+        return os.fork()
+
+
+def park_openmp() -> None:
+    """After one OpenMP op in the parent, a child would hang on its first, waiting for the pool."""
+    if not _LINUX:
+        return
+    mapped = {line.split(None, 5)[-1] for line in Path("/proc/self/maps").read_text().splitlines()}
+    for path in mapped:
+        if os.path.basename(path).startswith("libgomp") and os.path.exists(path):
+            pause = getattr(ctypes.CDLL(path), "omp_pause_resource_all", None)
+            if pause:
+                pause(_OMP_PAUSE_SOFT)
+
+
+def obstacle() -> str:
+    """Why ranks forked from this process could not use torch; empty if they can."""
+    if not _LINUX:
+        return f"forking is unsafe on {sys.platform}"
+    torch = sys.modules.get("torch")
+    if torch is None or torch.version.cuda is None:
+        return ""
+    from rankwise.rank.torch_internals import cuda_is_unusable_here
+
+    if (pid := fork()) == 0:
+        os._exit(cuda_is_unusable_here())
+    if os.waitpid(pid, 0)[1] == 0:
+        return ""
+    return (
+        "CUDA was initialised while the tests were imported (if only by torch.cuda.is_available(), "
+        "set PYTORCH_NVML_BASED_CUDA_CHECK=1)"
+    )
+
+
+def adopt_orphans() -> None:
+    """Become the parent of every descendant that loses its own, daemons included."""
+    if _LINUX:
+        _libc.prctl(_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+
+
+def die_with(parent: int) -> None:
+    if _LINUX:
+        _libc.prctl(_SET_PARENT_DEATH_SIGNAL, int(signal.SIGKILL), 0, 0, 0)
+    if os.getppid() != parent:
+        os._exit(1)
+
+
+def children() -> set[int]:
+    """The children of this process's main thread, adopted ones included."""
+    if not _LINUX:
+        return set()
+    me = os.getpid()
+    try:
+        return set(map(int, Path(f"/proc/{me}/task/{me}/children").read_text().split()))
+    except FileNotFoundError:  # a kernel built without that file
+        return {int(pid) for pid in os.listdir("/proc") if pid.isdigit() and _parent(pid) == me}
+
+
+def _parent(pid: str) -> int | None:
+    try:
+        return int(Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()[1])
+    except OSError:
+        return None
+
+
+def python_command(module: str, *arguments: str) -> list[str]:
+    """A clean interpreter that finds modules as this one does, and calls `module.main()`."""
+    start = (
+        "import os, sys; sys.path[:] = sys.argv.pop(1).split(os.pathsep); "
+        f"from {module} import main; main()"
+    )
+    return [sys.executable, "-c", start, os.pathsep.join(map(str, sys.path)), *arguments]

@@ -1,0 +1,105 @@
+"""The ranks' side of `rankwise.run`: calls a pickled function."""
+
+import importlib
+import importlib.util
+import os
+import pickle
+import sys
+from contextlib import suppress
+from typing import NamedTuple
+
+import cloudpickle
+
+from rankwise.launch.nursery import serve_as
+from rankwise.rank.context import Rank
+from rankwise.rank.frames import describe
+from rankwise.rank.messages import Layout
+from rankwise.verdict.events import PhaseEnded
+
+
+class Setting(NamedTuple):
+    """Where the caller stands, and the module that its function comes from."""
+
+    path: list[str]
+    cwd: str
+    module: str | None = None
+    file: str | None = None
+
+    def assume(self) -> None:
+        sys.path[:] = self.path
+        os.chdir(self.cwd)
+        importlib.invalidate_caches()
+        if self.module is None or self.module in sys.modules:
+            return
+        try:
+            spec = importlib.util.find_spec(self.module)
+        except ImportError:
+            spec = None
+        if spec and spec.origin == self.file:
+            importlib.import_module(self.module)
+            return
+        # A module that no path leads to, as under pytest's --import-mode=importlib.
+        spec = importlib.util.spec_from_file_location(self.module, self.file)
+        if spec and spec.loader:
+            sys.modules[self.module] = module = importlib.util.module_from_spec(spec)
+            try:
+                spec.loader.exec_module(module)
+            except BaseException:
+                del sys.modules[self.module]
+                raise
+
+
+class Invocation(NamedTuple):
+    setting: Setting
+    pickled: bytes  # (function, arguments)
+
+
+class Ending(BaseException):
+    """Raised by a function to end its rank's call phase in a way of its own choosing."""
+
+    def __init__(self, end: PhaseEnded) -> None:
+        self.end = end
+
+
+class FunctionRunner:
+    def prepare(self, layout: Layout) -> tuple[()]:
+        return ()
+
+    def run(self, rank: Rank, task: Invocation) -> None:
+        rank.end_phase(PhaseEnded("setup", "passed"))
+        end, failure = PhaseEnded("call", "passed"), None
+        try:
+            task.setting.assume()
+            function, arguments = pickle.loads(task.pickled)
+            end = end._replace(payload=_pickle_result(function(*arguments)))
+            rank.observer.warn_of_unwaited()
+        except Ending as ending:
+            end = ending.end
+        except BaseException as error:
+            end, failure = PhaseEnded("call", "failed", *describe(error)), error
+        rank.end_phase(end, failure)
+        rank.end_phase(PhaseEnded("teardown", "passed"))
+
+
+def _pickle_result(result: object) -> bytes:
+    try:
+        return bytes(cloudpickle.dumps(result))
+    except Exception as error:
+        raise TypeError(
+            f"the result, a {type(result).__name__}, cannot be pickled to send it back ({error}). "
+            "Return plain data or CPU tensors."
+        ) from None
+
+
+def _preload(setting: object) -> bool:
+    """Import the function's module once here, rather than in every rank of every run."""
+    if not isinstance(setting, Setting) or setting.module is None or setting.module in sys.modules:
+        return False
+    with suppress(BaseException):  # each rank will try again, and report it
+        setting.assume()
+    return True
+
+
+def main() -> None:
+    role, *fds = sys.argv[1:]
+    serve_as(role, FunctionRunner(), [int(fd) for fd in fds], _preload)

@@ -1,0 +1,70 @@
+"""Keeps a template alive, and gets crews and their GPUs."""
+
+from collections.abc import Callable, Mapping, Sequence
+
+from rankwise.devices.gpus import visible_gpus
+from rankwise.devices.leases import Lease, lease
+from rankwise.launch.crew import LocalCrew
+from rankwise.launch.template import Template
+from rankwise.rank.messages import Layout
+
+
+class TooFewGpus(RuntimeError):
+    """This machine cannot run ranks of this layout."""
+
+
+def uses_gpus(layout: Layout) -> bool:
+    return layout.backend == "nccl" or layout.device == "cuda"
+
+
+def lease_gpus(layout: Layout) -> Lease | None:
+    """Wait for a GPU for each NCCL rank, or for as many as the other backends' ranks can share."""
+    if not uses_gpus(layout):
+        return None
+    gpus, exclusive = visible_gpus(), layout.backend == "nccl"
+    needed = layout.size if exclusive else 1
+    if len(gpus) < needed:
+        raise TooFewGpus(
+            f"needs {needed} GPU{'s' * (needed > 1)} for {layout.backend} on {layout.device} at "
+            f"{layout.size} rank{'s' * (layout.size > 1)}, and {len(gpus)} can be seen"
+        )
+    return lease(gpus, min(layout.size, len(gpus)), exclusive=exclusive)
+
+
+class Launcher:
+    def __init__(self, replace: Callable[[], Template], first: Template | None = None) -> None:
+        self._replace, self._template = replace, first
+
+    @property
+    def obstacle(self) -> str:
+        """Why ranks are clean interpreters; empty if they are forked."""
+        return self._template.obstacle if self._template else ""
+
+    @property
+    def template(self) -> Template:
+        if self._template and not self._template.alive:
+            self.close()
+        self._template = self._template or self._replace()
+        return self._template
+
+    def hire(
+        self,
+        layout: Layout,
+        command: Sequence[str],
+        environment: Mapping[str, str | None] | None = None,
+        preload: object = None,
+    ) -> LocalCrew:
+        """Start fresh ranks. Any wait for GPUs is over when it returns, before a clock starts."""
+        gpus = lease_gpus(layout)
+        crew = LocalCrew(self.template, layout, gpus)
+        try:
+            crew.start(command, environment, preload)
+        except BaseException:
+            crew.end()
+            raise
+        return crew
+
+    def close(self) -> None:
+        template, self._template = self._template, None
+        if template:
+            template.close()

@@ -1,0 +1,204 @@
+"""`RankTestCase`: ranked tests as a unittest class."""
+
+import functools
+import inspect
+import unittest
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+import expecttest
+
+from rankwise.launch import settings
+from rankwise.launch.failure import RankFailure
+from rankwise.launch.function_host import Ending
+from rankwise.launch.launcher import TooFewGpus
+from rankwise.launch.run import call_on_ranks
+from rankwise.rank import context
+from rankwise.rank.frames import describe
+from rankwise.rank.messages import Layout
+from rankwise.verdict.events import PhaseEnded
+
+if TYPE_CHECKING:
+    import torch
+
+__unittest = True  # unittest and pytest leave this module's frames out of tracebacks
+
+
+class _WorldSize:
+    """`self.world_size`: the real one in a rank, and outside, what a ported class declares."""
+
+    def __init__(self, declared: Any = None) -> None:
+        self.declared = declared
+
+    def __get__(self, instance: object, owner: type) -> Any:
+        if context.running is not None:
+            return context.running.layout.size
+        if isinstance(self.declared, property):
+            return self if instance is None else self.declared.__get__(instance, owner)
+        return self.declared
+
+
+class RankTestCase(expecttest.TestCase):
+    """Runs each test method on N ranks, with `setUp` and `tearDown` in every one.
+
+    The class attributes are the arguments of the `ranks` marker.
+    """
+
+    ranks: int | Sequence[int] | None = None
+    backend: str | Sequence[str] | None = None
+    device: str | None = None
+    timeout: float | None = None
+    only: bool = False
+    check: bool = True
+
+    if TYPE_CHECKING:
+        world_size: int
+    else:
+        world_size = _WorldSize()
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        declared = inspect.getattr_static(cls, "world_size")
+        if not isinstance(declared, _WorldSize):
+            type.__setattr__(cls, "world_size", _WorldSize(declared))
+        for name in ("setUpClass", "tearDownClass"):
+            method = inspect.getattr_static(cls, name)
+            if isinstance(method, classmethod) and not hasattr(method.__func__, "_in_ranks_only"):
+                setattr(cls, name, classmethod(_in_ranks_only(method.__func__)))
+
+    @property
+    def rank(self) -> int:
+        return context.this_rank("self.rank").number
+
+    @property
+    def rank_device(self) -> "torch.device":
+        return context.this_rank("self.rank_device").device
+
+    def run(self, result: Any = None) -> Any:
+        name = self._testMethodName
+        method = getattr(self, name)
+        if context.running is not None:
+            setattr(self, name, _refusing_to_pass_unrun(method))
+            return super().run(result)
+
+        # unittest does the bookkeeping, skip decorators included, around a stand-in for the test.
+        @functools.wraps(inspect.unwrap(method), updated=())
+        def on_ranks() -> None:
+            _run_under_unittest(self, name, _expects_failure(self, method))
+
+        vars(on_ranks).update(getattr(method, "__dict__", {}))
+        stand_ins = {name: on_ranks, "setUp": _nothing, "tearDown": _nothing}
+        vars(self).update(stand_ins)
+        try:
+            return super().run(result)
+        finally:
+            for attribute in stand_ins:
+                delattr(self, attribute)
+
+
+def wishes_of(cls: type[RankTestCase]) -> settings.Wishes:
+    """The class's attributes, checked. Of `ranks` and `world_size`, the nearer one counts."""
+    sizes: Any = None
+    for base in cls.__mro__:
+        if sizes is None:
+            sizes = vars(base).get("ranks")
+        if sizes is None and getattr(vars(base).get("world_size"), "declared", None) is not None:
+            sizes = vars(base)["world_size"].__get__(cls("runTest"), cls)
+    if not isinstance(sizes, list | tuple | range):
+        sizes = [] if sizes is None else [sizes]
+    instance = cls("runTest")
+    return settings.read_wishes(sizes, {key: getattr(instance, key) for key in settings.KEYWORDS})
+
+
+def _nothing() -> None:
+    """Stands in for `setUp` and `tearDown` outside the ranks."""
+
+
+def _in_ranks_only(method: Callable[[type], None]) -> Callable[[type], None]:
+    @functools.wraps(method)
+    def guarded(cls: type) -> None:
+        if context.running is not None:
+            method(cls)
+
+    vars(guarded)["_in_ranks_only"] = True
+    return guarded
+
+
+def _refusing_to_pass_unrun(method: Callable[[], object]) -> Callable[[], None]:
+    @functools.wraps(method)
+    def checked() -> None:
+        refuse_unrun(method())
+
+    return checked
+
+
+def refuse_unrun(result: object) -> None:
+    """Fail a test whose body has not run, as it only made a coroutine or a generator."""
+    if inspect.iscoroutine(result) or inspect.isgenerator(result):
+        result.close()
+    elif not inspect.isasyncgen(result):
+        return
+    raise TypeError(
+        f"the test returned a {type(result).__name__}, so its body never ran. "
+        "Make it a plain function, with no `async` or `yield`."
+    )
+
+
+def _expects_failure(case: unittest.TestCase, method: object) -> bool:
+    return any(getattr(each, "__unittest_expecting_failure__", False) for each in (case, method))
+
+
+def _run_under_unittest(case: RankTestCase, name: str, expecting_failure: bool) -> None:
+    cls = type(case)
+    wishes = wishes_of(cls)
+    timeout = wishes.timeout or settings.DEFAULT_TIMEOUT
+
+    def run_at(backend: str, size: int) -> None:
+        layout = Layout(size, backend, settings.resolve_device(wishes.device, backend))
+        try:
+            ends = call_on_ranks(_run_in_rank, (cls, name), layout, timeout, 0, wishes.check, cls)
+        except TooFewGpus as error:
+            raise unittest.SkipTest(str(error)) from None
+        except RankFailure as failure:
+            if expecting_failure and failure.kind != "error":
+                case.addCleanup(case.fail, str(failure))  # only an error can be expected
+            raise case.failureException(str(failure)) from None
+        for end in ends:
+            if end.outcome == "skipped":
+                raise unittest.SkipTest(end.summary)
+
+    layouts = [(backend, size) for backend in wishes.backend or ["gloo"] for size in wishes.sizes]
+    if len(layouts) == 1:
+        run_at(*layouts[0])
+        return
+    for backend, size in layouts:
+        with case.subTest(f"{backend}-{size}ranks"):
+            run_at(backend, size)
+
+
+class _FirstProblem(unittest.TestResult):
+    def __init__(self) -> None:
+        super().__init__()
+        self.end: PhaseEnded | None = None
+
+    def addError(self, test: unittest.TestCase, err: Any) -> None:
+        if self.end is None or self.end.outcome == "skipped":
+            self.end = PhaseEnded("call", "failed", *describe(err[1]))
+
+    addFailure = addExpectedFailure = addError
+
+    def addSubTest(self, test: unittest.TestCase, subtest: unittest.TestCase, err: Any) -> None:
+        if err is not None:
+            err[1].add_note(f"in {subtest}")
+            self.addError(test, err)
+
+    def addSkip(self, test: unittest.TestCase, reason: str) -> None:
+        if not hasattr(test, "test_case"):  # a skipped subtest is not a skipped test
+            self.end = self.end or PhaseEnded("call", "skipped", reason)
+
+
+def _run_in_rank(cls: type[RankTestCase], name: str) -> None:
+    result = _FirstProblem()
+    unittest.TestSuite([cls(name)]).run(result)
+    if result.end:
+        raise Ending(result.end)

@@ -1,0 +1,62 @@
+"""Pickled messages over a socket between two of our own processes."""
+
+import pickle
+import socket
+import struct
+from collections import deque
+from functools import lru_cache
+from typing import Any
+
+_LENGTH = struct.Struct("!Q")
+_SMALL = 2048
+
+
+def encode(message: object) -> bytes:
+    data = pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
+    return _LENGTH.pack(len(data)) + data
+
+
+# A loop of collectives sends the same few messages over and over, and all are immutable.
+_decode_small = lru_cache(maxsize=1024)(pickle.loads)
+
+
+class Channel:
+    def __init__(self, connection: socket.socket) -> None:
+        self.socket = connection
+        self.closed = False  # the other end has gone
+        self._buffer = bytearray()
+        self._unread: deque[Any] = deque()
+
+    def send(self, message: object) -> None:
+        self.socket.sendall(encode(message))
+
+    def receive(self) -> Any:
+        """Wait for the next message. Raises EOFError once the other end has gone."""
+        while not self._unread:
+            if self.closed:
+                raise EOFError
+            self._unread.extend(self.read(wait=True))
+        return self._unread.popleft()
+
+    def read(self, wait: bool = False) -> list[Any]:
+        """The messages that one read completes."""
+        try:
+            data = self.socket.recv(1 << 18, 0 if wait else socket.MSG_DONTWAIT)
+        except BlockingIOError:
+            return []
+        except ConnectionError:
+            data = b""
+        self.closed = not data
+        buffer, start = self._buffer, 0
+        buffer += data
+        messages = list(self._unread)
+        self._unread.clear()
+        while (body := start + _LENGTH.size) <= len(buffer):
+            end = body + _LENGTH.unpack_from(buffer, start)[0]
+            if end > len(buffer):
+                break
+            pickled = bytes(buffer[body:end])
+            messages.append((_decode_small if end - body < _SMALL else pickle.loads)(pickled))
+            start = end
+        del buffer[:start]
+        return messages

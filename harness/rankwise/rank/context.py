@@ -1,0 +1,74 @@
+"""The rank that is running, as a runner and the test itself see it."""
+
+from typing import TYPE_CHECKING, Any, Protocol
+
+from rankwise.rank.messages import Layout, Message, Remark
+from rankwise.verdict.events import PhaseEnded
+
+if TYPE_CHECKING:
+    from collections.abc import Callable, Sequence
+
+    import torch
+
+    from rankwise.devices.sim import Account
+    from rankwise.fake import RankState
+    from rankwise.rank.observer import Observer
+
+
+class Rank:
+    def __init__(
+        self,
+        number: int,
+        layout: Layout,
+        device: "torch.device",
+        observer: "Observer",
+        account: "Account",
+        send: "Callable[[Message], None]",
+        hold: "Callable[[], None]",
+    ) -> None:
+        self.number, self.layout, self.device = number, layout, device
+        self.observer, self.account, self.send = observer, account, send
+        self.parked = False  # held or finished: its main thread makes no calls
+        self.error: BaseException | None = None  # its first failure, for a debugger
+        self._hold = hold
+
+    def end_phase(self, end: PhaseEnded, error: BaseException | None = None) -> None:
+        """Report a phase, and after one that did not pass, wait to be released.
+
+        Going straight on would let this rank's teardown meet the calls of ranks that are still in
+        the test, and bury the real failure under a mismatch.
+        """
+        self.error = self.error or error
+        holds = end.outcome != "passed" and end.phase != "teardown"
+        with self.observer.lock:
+            self.parked = holds
+            self.send(end)
+        if holds:
+            self._hold()
+            self.parked = False
+
+    def remark(self, payload: object) -> None:
+        self.send(Remark(payload))
+
+
+class Runner(Protocol):
+    """Runs tasks in a host. It is made before the fork, so each host has its own copy."""
+
+    def prepare(self, layout: Layout) -> "Sequence[RankState]":
+        """Get a new host ready, and give the state that thread ranks must each have their own of."""
+
+    def run(self, rank: Rank, task: Any) -> None:
+        """Run a task, and end its phases: the call only if the setup passed."""
+
+
+# One rank a process, or one at a time on threads, where it changes at each handover.
+running: Rank | None = None
+
+
+def this_rank(asker: str) -> Rank:
+    if running is None:
+        raise RuntimeError(
+            f"{asker} works only inside a rank. Use it in a test marked @pytest.mark.ranks, "
+            "in a RankTestCase, or in a function given to rankwise.run."
+        )
+    return running

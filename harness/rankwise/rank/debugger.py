@@ -1,0 +1,79 @@
+"""pdb in a rank, with the supervisor's terminal for its console."""
+
+import pdb
+import sys
+from collections.abc import Callable
+from types import FrameType, TracebackType
+from typing import Any
+
+from rankwise.rank.frames import Origin, origin, outwards
+from rankwise.rank.messages import Message, Prompt, Resumed
+
+
+class _Console:
+    def __init__(self, send: Callable[[Message], None], read_line: Callable[[], str]) -> None:
+        self._send, self._read_line = send, read_line
+        self._written: list[str] = []
+
+    def write(self, text: str) -> int:
+        self._written.append(text)
+        return len(text)
+
+    def flush(self) -> None:
+        """Output waits for the next prompt, so that two ranks never mix theirs."""
+
+    def readline(self) -> str:
+        self._send(Prompt(self._take()))
+        return self._read_line()
+
+    def let_go(self, quit: bool) -> None:
+        self._send(Resumed(self._take(), quit))
+
+    def _take(self) -> str:
+        text, self._written = "".join(self._written), []
+        return text
+
+
+class Debugger(pdb.Pdb):
+    def __init__(
+        self, rank: int, send: Callable[[Message], None], read_line: Callable[[], str]
+    ) -> None:
+        self._console: Any = _Console(send, read_line)
+        super().__init__(stdin=self._console, stdout=self._console, nosigint=True)
+        self.prompt = f"(Pdb rank {rank}) "
+
+    def stop_at_caller(self, *, header: str | None = None) -> None:
+        if header:
+            self.message(header)
+        frames = outwards(sys._getframe())
+        self.set_trace(next(f for f in frames if origin(f.f_code.co_filename) is not Origin.OURS))
+
+    def inspect(self, where: TracebackType | FrameType | None) -> None:
+        """Open a prompt on a rank that has failed, or that is blocked on another thread."""
+        self.reset()
+        if isinstance(where, TracebackType):
+            self.interaction(None, where)
+        elif where is not None:
+            self.interaction(where, None)
+        self._console.let_go(self.quitting)
+
+    def get_stack(self, f: Any, t: Any) -> tuple[list[tuple[FrameType, int]], int]:
+        """Start in the innermost frame that is the user's, not in torch's or the harness's."""
+        stack, index = super().get_stack(f, t)
+        if self.botframe is None:
+            for position, (frame, _) in enumerate(stack):
+                hidden = frame.f_locals.get("__tracebackhide__")
+                if origin(frame.f_code.co_filename) is Origin.USER and not hidden:
+                    index = position
+        return stack, index
+
+    def set_continue(self) -> None:
+        super().set_continue()
+        if self.botframe is not None:  # else it is a post-mortem, which `inspect` ends
+            self._console.let_go(quit=False)
+
+    def set_quit(self) -> None:
+        live = self.botframe is not None
+        super().set_quit()
+        if live:
+            self._console.let_go(quit=False)  # the rank goes on to fail with BdbQuit

@@ -1,0 +1,137 @@
+"""Tells the user's frames from torch's and ours, and turns them into lines for a report."""
+
+import linecache
+import os
+import re
+import sysconfig
+import traceback
+from collections.abc import Iterable, Iterator
+from enum import Enum, auto
+from functools import cache, lru_cache
+from types import FrameType
+
+from rankwise.verdict.events import Line, Stack
+
+_OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_STDLIB = os.path.dirname(sysconfig.__file__).removesuffix(f"{os.sep}sysconfig") + os.sep
+_INSTALLED = re.compile(r".*/(?:site|dist)-packages/")
+_START = os.getcwd() + os.sep
+_DUMPED_FRAME = re.compile(r'^  File "(.*)", line (\d+) in (.*)$', re.MULTILINE)
+
+Place = tuple[str, int, str]  # file, line, function
+
+
+class Origin(Enum):
+    ENTRY = auto()  # what calls the test: nothing further out is of interest
+    OURS = auto()
+    C10D = auto()  # torch.distributed's own functions
+    TORCH = auto()
+    PYTHON = auto()
+    LIBRARY = auto()
+    USER = auto()
+
+
+@cache
+def origin(file: str) -> Origin:
+    if file.startswith(_OURS):
+        inside = file.removeprefix(_OURS)
+        calls_tests = inside.startswith(("plugin/", "launch/")) or inside == "rank/host.py"
+        return Origin.ENTRY if calls_tests else Origin.OURS
+    if file.endswith(("/distributed/distributed_c10d.py", "/distributed/c10d_logger.py")):
+        return Origin.C10D
+    if _INSTALLED.match(file):
+        package = _INSTALLED.sub("", file).partition("/")[0]
+        if package in ("_pytest", "pluggy"):
+            return Origin.ENTRY
+        return Origin.TORCH if package == "torch" else Origin.LIBRARY
+    if file.startswith((_STDLIB, "<frozen", "<eval_with_key", "<string>")):
+        return Origin.PYTHON
+    return Origin.TORCH if "/torch/" in file and _in_torch_checkout(file) else Origin.USER
+
+
+def _in_torch_checkout(file: str) -> bool:
+    return os.path.exists(file.rpartition("/torch/")[0] + "/torch/_ops.py")
+
+
+def outwards(frame: FrameType | None) -> Iterator[FrameType]:
+    while frame is not None:
+        yield frame
+        frame = frame.f_back
+
+
+def place_of(frame: FrameType) -> Place:
+    return frame.f_code.co_filename, frame.f_lineno or 0, frame.f_code.co_name
+
+
+def find_site(caller: FrameType) -> tuple[Place, bool]:
+    """The user's line behind a call, and whether that line called torch.distributed itself.
+
+    Without a line of the user's, it is that of the library that called into torch.
+    """
+    frame: FrameType | None = caller
+    library = None
+    direct = origin(caller.f_code.co_filename) is Origin.C10D
+    while frame is not None:
+        kind = origin(frame.f_code.co_filename)
+        if kind is Origin.USER:
+            return place_of(frame), direct
+        if kind is Origin.ENTRY:
+            break
+        if kind is Origin.LIBRARY:
+            library = library or frame
+        elif kind is Origin.TORCH and library is None:
+            direct = False
+        frame = frame.f_back
+    return place_of(library or caller), direct
+
+
+@lru_cache(maxsize=4096)
+def line_at(place: Place) -> Line:
+    file, number, function = place
+    path = _INSTALLED.sub("", file).removeprefix(_START).removeprefix(_STDLIB)
+    return Line(path, number, function, linecache.getline(file, number).strip())
+
+
+def stack_of(places: Iterable[Place]) -> Stack:
+    """The test's part of a stack that is given innermost first."""
+    lines = []
+    for place in places:
+        kind = origin(place[0])
+        if kind is Origin.ENTRY and lines:
+            break
+        if kind not in (Origin.OURS, Origin.ENTRY):
+            lines.append(line_at(place))
+    return tuple(reversed(lines))
+
+
+def stack_in_dump(dump: str) -> Stack:
+    """The stack of the thread at fault, from what faulthandler last wrote."""
+    threads = []
+    for block in re.split(r"\n(?=Thread 0x|Current thread|Stack \()", "\n" + dump):
+        places = [(file, int(line), name) for file, line, name in _DUMPED_FRAME.findall(block)]
+        origins = [origin(file) for file, _, _ in places]
+        if Origin.USER in origins or Origin.LIBRARY in origins:
+            threads.append((origins[0] is not Origin.OURS, block.startswith("Current"), places))
+    # The main thread is dumped last.
+    return stack_of(max(reversed(threads), key=lambda thread: thread[:2])[2]) if threads else ()
+
+
+def describe(error: BaseException) -> tuple[str, str]:
+    """An exception in brief, and with its traceback less the frames that called the test."""
+    details = traceback.TracebackException.from_exception(error)
+    frames = details.stack
+    while len(frames) > 1 and origin(frames[0].filename) in (Origin.ENTRY, Origin.PYTHON):
+        del frames[0]
+    brief = f"{type(error).__name__}: {details}".removesuffix(": ")
+    return brief, "".join(details.format()).rstrip()
+
+
+def may_make_calls(frame: FrameType) -> bool:
+    """Whether a background thread is at work, rather than an idle part of a library."""
+    for each in outwards(frame):
+        file, name = each.f_code.co_filename, each.f_code.co_qualname
+        if name in ("Timer.run", "_WorkItem.run") or "/torch/distributed/" in file:
+            return True
+        if origin(file) in (Origin.USER, Origin.LIBRARY) and not file.endswith("tqdm/_monitor.py"):
+            return True
+    return False

@@ -1,0 +1,206 @@
+"""The process that runs a rank, and obeys the supervisor."""
+
+import _thread
+import os
+import pdb
+import queue
+import signal
+import socket
+import sys
+import threading
+import traceback
+from collections.abc import Mapping
+from types import FrameType
+from typing import Any
+
+import torch.distributed as dist
+
+from rankwise.devices import sim
+from rankwise.rank import context, frames, stdio, torch_internals, world
+from rankwise.rank.channel import Channel, encode
+from rankwise.rank.context import Rank, Runner
+from rankwise.rank.debugger import Debugger
+from rankwise.rank.interception import Interceptor, observe_group_making
+from rankwise.rank.messages import (
+    Answer,
+    Aside,
+    Began,
+    Debug,
+    Job,
+    Message,
+    Placement,
+    Probe,
+    Release,
+)
+from rankwise.rank.observer import Observer
+from rankwise.verdict.events import Finished, PhaseEnded, Status
+
+# Groups that tests made stay, as a wider fixture may hold them, until they cost too many threads.
+_MOST_GROUPS = 32
+
+
+class Host:
+    """Runs one rank on the main thread."""
+
+    def __init__(
+        self, channel: Channel, placement: Placement, runner: Runner, listener: socket.socket | None
+    ) -> None:
+        self.channel, self.placement, self.runner = channel, placement, runner
+        self.orders: queue.SimpleQueue[Job | Release] = queue.SimpleQueue()
+        self._listener = listener
+        self._answers: queue.SimpleQueue[str] = queue.SimpleQueue()
+        self._writing = threading.RLock()
+        self._own_threads: set[int] = set()
+        self._main_thread = threading.get_ident()
+        self._default_groups: dict[int, object] = {}
+        numbers = range(placement.layout.size) if placement.rank is None else [placement.rank]
+        self.ranks = {number: self._make_rank(number) for number in numbers}
+
+    def serve(self) -> None:
+        observe_group_making()
+        vars(pdb)["set_trace"] = self._breakpoint
+        self.prepare()
+        # Not a `threading.Thread`, which tests that count their threads would find.
+        self._own_threads.add(_thread.start_new_thread(self._listen, ()))
+        while True:
+            if isinstance(job := self.orders.get(), Job):
+                self.run(job)
+
+    def prepare(self) -> None:
+        (rank,) = self.ranks.values()
+        context.running = rank
+        sim.use_account(rank.account)
+        interceptor = Interceptor(rank.observer, nccl=rank.layout.backend == "nccl")
+        interceptor.install()
+        os.register_at_fork(after_in_child=interceptor.stop)
+        os.register_at_fork(after_in_child=self.disown)
+        self.runner.prepare(self.placement.layout)
+
+    def run(self, job: Job) -> None:
+        (rank,) = self.ranks.values()
+        self.run_rank(rank, job)
+
+    def join_group(self, rank: int) -> None:
+        world.join_group(self.placement, rank, self._listener)
+
+    def hold(self) -> None:
+        self.orders.get()
+
+    def thread_of(self, rank: int) -> int:
+        return self._main_thread
+
+    def answer_probe(self, probe: Probe) -> None:
+        (rank,) = self.ranks.values()
+        with rank.observer.lock:
+            threads = sys._current_frames()
+            for thread in self._own_threads:
+                threads.pop(thread, None)
+            self.send(self.status_of(rank, threads))
+
+    def status_of(self, rank: Rank, threads: Mapping[int, FrameType]) -> Status:
+        main, waits = self.thread_of(rank.number), rank.observer.waits_of(threads)
+        busy = any(
+            not rank.parked if thread == main else frames.may_make_calls(frame)
+            for thread, frame in threads.items()
+            if thread not in waits
+        )
+        places = map(frames.place_of, frames.outwards(None if rank.parked else threads.get(main)))
+        # The main thread's wait goes first, as the one to report.
+        ordered = sorted(waits, key=lambda thread: thread != main)
+        return Status(tuple(waits[thread] for thread in ordered), busy, frames.stack_of(places))
+
+    def run_rank(self, rank: Rank, job: Job) -> None:
+        rank.observer.begin(job.trace)
+        rank.parked, rank.error = False, None
+        try:
+            if rank.number not in self._default_groups:
+                self._start(rank)
+        except Exception as error:
+            rank.end_phase(PhaseEnded("setup", "failed", *frames.describe(error)), error)
+            rank.end_phase(PhaseEnded("teardown", "passed"))
+        else:
+            self.send(Began())
+            world.seed_rank(job.seed, rank.number, rank.device)
+            rank.account.reset_peak()
+            self.runner.run(rank, job.task)
+        self.finish(rank)
+
+    def finish(self, rank: Rank, last: bool = True) -> None:
+        group = self._default_groups.get(rank.number)
+        intact = group is not None and dist.group.WORLD is group
+        tidy = not rank.observer.left_work and torch_internals.count_groups() <= _MOST_GROUPS
+        if last:
+            save_coverage()
+            tidy = tidy and not self._has_working_threads()
+        with rank.observer.lock:
+            rank.parked = True
+            self.send(Finished(reusable=intact and tidy))
+
+    def send(self, message: Message | Aside) -> None:
+        self.write(encode(message))
+
+    def write(self, data: bytes) -> None:
+        with self._writing:
+            self.channel.socket.sendall(data)
+
+    def _make_rank(self, number: int) -> Rank:
+        layout = self.placement.layout
+        device = world.choose_device(self.placement, number)
+        observer = Observer(number, layout.size, self.write)
+        return Rank(number, layout, device, observer, sim.Account(), self.send, self.hold)
+
+    def _has_working_threads(self) -> bool:
+        ours = self._own_threads | {self._main_thread, *map(self.thread_of, self.ranks)}
+        threads = sys._current_frames()
+        return any(frames.may_make_calls(threads[thread]) for thread in threads.keys() - ours)
+
+    def _start(self, rank: Rank) -> None:
+        world.set_environment(self.placement, rank.number)
+        world.enter_thread(self.placement, rank.number)
+        if rank.layout.grouped:
+            self.join_group(rank.number)
+        self._default_groups[rank.number] = dist.group.WORLD
+
+    def _listen(self) -> None:
+        sys.settrace(None)
+        try:
+            while True:
+                match command := self.channel.receive():
+                    case Probe():
+                        self.answer_probe(command)
+                    case Answer(line):
+                        self._answers.put(line)
+                    case Debug(rank):
+                        self._own_threads.add(_thread.start_new_thread(self._inspect, (rank,)))
+                    case _:
+                        self.orders.put(command)
+        except (EOFError, OSError):
+            pass
+        except BaseException:
+            traceback.print_exc()
+        os.killpg(0, signal.SIGKILL)  # a host leads its own process group
+
+    def _breakpoint(self, *, header: str | None = None, **_: Any) -> None:
+        rank = context.this_rank("breakpoint()")
+        Debugger(rank.number, self.send, self._answers.get).stop_at_caller(header=header)
+
+    def _inspect(self, number: int) -> None:
+        rank = self.ranks[number]
+        frame = None if rank.parked else sys._current_frames().get(self.thread_of(number))
+        debugger = Debugger(number, lambda said: self.send(Aside(number, said)), self._answers.get)
+        debugger.inspect(rank.error.__traceback__ if rank.error else frame)
+
+    def disown(self) -> None:
+        """In a child that the test forks, which is no rank and must not speak as one."""
+        context.running = None
+        self.channel.socket.close()
+        stdio.forget_signals()
+
+
+def save_coverage() -> None:
+    """A host is killed rather than left to exit, so coverage.py would never write its lines."""
+    coverage = sys.modules.get("coverage")
+    measuring = coverage and coverage.Coverage.current()
+    # Only with a file for each process: one shared file would be overwritten.
+    if measuring and measuring.get_option("run:parallel"):
+        measuring.save()

@@ -1,0 +1,46 @@
+"""What a test can ask about its own rank."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from rankwise.devices import memory
+from rankwise.rank.context import this_rank
+from rankwise.verdict.events import Entered
+from rankwise.verdict.text import name_ranks
+
+
+class Calls:
+    """The calls that `calls()` recorded. Its `str()` has a line for each."""
+
+    def __init__(self, entries: list[Entered], world_size: int) -> None:
+        self._entries, self._world_size = entries, world_size
+
+    def __str__(self) -> str:
+        lines = []
+        for entry in self._entries:
+            members = entry.group.members
+            where = f" on {name_ranks(members)}" if len(members) < self._world_size else ""
+            lines.append(f"{entry.signature}{where}")
+        return "\n".join(lines)
+
+    def __repr__(self) -> str:
+        return f"<calls {str(self).splitlines()}>"
+
+
+@contextmanager
+def calls() -> Iterator[Calls]:
+    """Record this rank's collectives, sends and receives, for a snapshot."""
+    rank = this_rank("rankwise.calls()")
+    entries: list[Entered] = []
+    recorders = rank.observer.recorders
+    recorders.append(entries)
+    try:
+        yield Calls(entries, rank.layout.size)
+    finally:
+        recorders[:] = [each for each in recorders if each is not entries]
+
+
+def device_memory(reset_peak: bool = False) -> memory.DeviceMemory:
+    """This rank's `.current` and `.peak` bytes on `sim` or `cuda`, as they were before any reset."""
+    rank = this_rank("rankwise.device_memory()")
+    return memory.read(rank.device, rank.account, reset_peak)

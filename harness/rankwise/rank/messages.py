@@ -1,0 +1,115 @@
+"""What a supervisor and a host say to each other, besides the events that are judged.
+
+A host is a process that runs ranks: one, or all of them as threads.
+"""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from rankwise.verdict.events import Event
+
+
+class Layout(NamedTuple):
+    """The kind of ranks that a test runs on."""
+
+    size: int
+    backend: str
+    device: str
+    grouped: bool = True  # False for tests that make the default group themselves
+
+
+class Placement(NamedTuple):
+    """A host's first message: which ranks it is."""
+
+    layout: Layout
+    rank: int | None  # None: all of them
+    store: tuple[str, int] | None  # where rank 0 listens, on a socket that it inherits
+    gpus: tuple[int, ...]  # CUDA ordinals, which the ranks take in turn
+    environment: Mapping[str, str | None]  # changes to the template's; None removes a variable
+    local: tuple[int, int] | None = None  # rank and size on this machine, if there are several
+
+
+class Job(NamedTuple):
+    task: object  # for the host's runner
+    seed: int
+    trace: bool = False
+
+
+class Probe(NamedTuple):
+    """Asks for each rank's status. Thread ranks answer while they run only if it is urgent."""
+
+    urgent: bool = False
+
+
+class Release(NamedTuple):
+    """Lets the ranks that failed or skipped go on to their teardown."""
+
+
+class Debug(NamedTuple):
+    """Opens a debugger where the rank failed, or where it now is."""
+
+    rank: int
+
+
+class Answer(NamedTuple):
+    """A line typed at a debugger's prompt. Empty at the end of input."""
+
+    line: str
+
+
+Command = Probe | Release | Debug | Answer
+
+
+class Turn(NamedTuple):
+    """From here on, a host of thread ranks speaks for this rank."""
+
+    rank: int
+
+
+class Aside(NamedTuple):
+    """A message for another rank than the one whose turn it is."""
+
+    rank: int
+    message: "Message"
+
+
+class Began(NamedTuple):
+    """The group exists, and the test's own time starts."""
+
+
+class Remark(NamedTuple):
+    """Something for the launcher's caller that is no phase's outcome, such as a warning."""
+
+    payload: object
+
+
+class Prompt(NamedTuple):
+    """A debugger's output, up to its prompt."""
+
+    text: str
+
+
+class Resumed(NamedTuple):
+    """A debugger's last output before it let go of the rank."""
+
+    text: str
+    quit: bool = False
+
+
+class Span(NamedTuple):
+    """The start of a call or a wait, or without a name, its end. Sent only for a trace."""
+
+    nanoseconds: int
+    thread: int
+    name: str = ""
+    place: str = ""
+
+
+class Printed(NamedTuple):
+    """Read from a host's pipes, not sent by it."""
+
+    stream: str
+    data: bytes
+
+
+Message = Event | Began | Remark | Prompt | Resumed | Span | Printed

@@ -1,0 +1,93 @@
+"""What a judge is told about a rank. Each rank's events arrive in the order they happened."""
+
+from typing import Literal, NamedTuple
+
+from rankwise.verdict.signature import Group, Signature
+
+Phase = Literal["setup", "call", "teardown"]
+PHASES: tuple[Phase, ...] = ("setup", "call", "teardown")
+
+
+class Line(NamedTuple):
+    """A line of source, with its path shortened for reading."""
+
+    path: str
+    number: int
+    function: str
+    source: str
+
+    @property
+    def place(self) -> str:
+        return f"{self.path}:{self.number}"
+
+
+Stack = tuple[Line, ...]  # outermost first
+
+
+class Entered(NamedTuple):
+    """A call was made. Its ticket is the number of calls the rank made before it in this test."""
+
+    group: Group
+    signature: Signature
+    site: Line
+    handling: str = ""  # the traceback of the exception that the rank was handling, if any
+    queued: bool = False  # the device keeps its order, while the rank runs ahead (NCCL)
+
+
+class Withdrawn(NamedTuple):
+    """The backend refused the rank's latest call, so it never took place."""
+
+    ticket: int
+
+
+class Received(NamedTuple):
+    """A receive from any source has turned out to be from this global rank."""
+
+    ticket: int
+    source: int
+
+
+class Unobservable(NamedTuple):
+    """The rank remade its world with other rank numbers, so calls can no longer be matched."""
+
+
+class Status(NamedTuple):
+    """A rank's answer to a probe. It holds until the rank's next event."""
+
+    waits: tuple[tuple[int, ...], ...]  # for each waiting thread, the tickets it needs all of
+    busy: bool  # some thread that may yet make a call is not waiting
+    stack: Stack
+    starved: bool = False  # a thread rank that could run, if the running one let it
+
+
+class Stalled(NamedTuple):
+    """No thread rank can run. Each has just sent its status."""
+
+    released: bool  # whether this is before or after the held ranks were released
+
+
+class PhaseEnded(NamedTuple):
+    """After a setup or call that did not pass, the rank holds until it is released."""
+
+    phase: Phase
+    outcome: Literal["passed", "skipped", "xfailed", "failed"]
+    summary: str = ""  # the exception, or the reason for the skip
+    traceback: str = ""
+    payload: object = None  # the launcher's caller's own: a pytest report, or a result
+
+
+class Finished(NamedTuple):
+    reusable: bool  # it left nothing behind that the next test could meet
+
+
+class Exited(NamedTuple):
+    """The rank's process ended. On threads, this is the rank that was running."""
+
+    how: str
+    stack: Stack
+    everyone: bool = False
+
+
+Event = (
+    Entered | Withdrawn | Received | Unobservable | Status | Stalled | PhaseEnded | Finished | Exited
+)

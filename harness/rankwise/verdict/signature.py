@@ -1,0 +1,118 @@
+"""What ranks must agree on in a call, and how a call is written."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from rankwise.verdict.operation import Op, Operation, TensorLike
+from rankwise.verdict.text import spans
+
+
+class Group(NamedTuple):
+    """A process group, the same on all of its members."""
+
+    name: str
+    members: Sequence[int]  # global ranks in the group's order; a range where that fits
+    default: bool = False
+
+    def __str__(self) -> str:
+        if self.default:
+            return "the default group"
+        return f"the group of rank{'s' * (len(self.members) > 1)} {spans(self.members)}"
+
+
+class Spec(NamedTuple):
+    """A tensor without its values."""
+
+    dtype: str
+    shape: tuple[int, ...]
+
+    def __str__(self) -> str:
+        return f"{self.dtype}[{','.join(map(str, self.shape))}]"
+
+    @property
+    def numel(self) -> int:
+        return math.prod(self.shape)
+
+
+Counts = int | tuple[int, ...]  # elements for each member; one number if all get as many
+
+
+class Signature(NamedTuple):
+    """A call with global ranks, and only the tensors that every rank passes alike."""
+
+    op: Op
+    tensors: tuple[Spec, ...] = ()
+    reduce_op: str | None = None
+    root: int | None = None
+    peer: int | None = None
+    tag: int = 0
+    sends: Counts | None = None
+    receives: Counts | None = None
+
+    def __str__(self) -> str:
+        words = [self.op, self.reduce_op, ",".join(map(str, self.tensors))]
+        other = self.peer if self.root is None else self.root
+        if self.op in ("broadcast", "scatter", "recv"):
+            words.append(f"from {'any' if other is None else other}")
+        elif other is not None:
+            words.append(f"to {other}")
+        if self.tag:
+            words.append(f"tag {self.tag}")
+        if isinstance(self.sends, tuple) or self.sends != self.receives:
+            words.append(f"sends {_counts(self.sends)} receives {_counts(self.receives)}")
+        return " ".join(word for word in words if word)
+
+    @property
+    def terms(self) -> object:
+        """What must be equal on all ranks. An all-to-all's counts are compared in pairs instead."""
+        if self.sends is None:
+            return self
+        return self.op, *(spec.dtype for spec in self.tensors)
+
+
+def signature_of(operation: Operation, members: Sequence[int]) -> Signature:
+    op, size = operation.op, len(members)
+    inputs, outputs = _specs(operation.inputs), _specs(operation.outputs)
+    tensors = inputs
+    sends: Counts | None = None
+    receives: Counts | None = None
+    if op == "scatter" or (op == "reduce_scatter" and len(set(inputs)) <= 1):
+        tensors = outputs
+    elif op == "all_gather" and len(set(outputs)) > 1:
+        tensors = outputs  # uneven, as NCCL allows: the inputs differ, and the outputs agree
+    elif op == "all_to_all":
+        sends, receives = (_even(tuple(s.numel for s in side)) for side in (inputs, outputs))
+        tensors = tuple(Spec(s.dtype, (sum(s.numel for s in inputs),)) for s in inputs[:1])
+    elif op == "all_to_all_single":
+        sends = _split(inputs[0], operation.input_splits, size)
+        receives = _split(outputs[0], operation.output_splits, size)
+    root, peer = (
+        members[rank] if rank is not None and 0 <= rank < size else rank
+        for rank in (operation.root, operation.peer)
+    )
+    return Signature(op, tensors, operation.reduce_op, root, peer, operation.tag, sends, receives)
+
+
+def count_for(counts: Counts | None, member: int) -> int | None:
+    if isinstance(counts, tuple):
+        return counts[member] if member < len(counts) else None
+    return counts
+
+
+def _specs(tensors: Sequence[TensorLike]) -> tuple[Spec, ...]:
+    return tuple(Spec(str(t.dtype).removeprefix("torch."), tuple(t.shape)) for t in tensors)
+
+
+def _split(tensor: Spec, rows: Sequence[int], size: int) -> Counts:
+    if not rows:
+        return tensor.numel // size
+    return _even(tuple(count * math.prod(tensor.shape[1:]) for count in rows))
+
+
+def _even(counts: tuple[int, ...]) -> Counts:
+    return counts[0] if len(set(counts)) == 1 else counts
+
+
+def _counts(counts: Counts | None) -> str:
+    return ",".join(map(str, counts)) if isinstance(counts, tuple) else f"{counts} each"
