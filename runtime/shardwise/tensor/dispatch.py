@@ -1,0 +1,65 @@
+"""Where every op on a sharded tensor arrives: find its plan, and follow it."""
+
+import cmath
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+from shardwise.tensor import cache, execution, rules
+from shardwise.tensor.grid import Grid
+from shardwise.tensor.plan import OnPieces, OnWholes, Plan
+from shardwise.tensor.planner import make_plan
+from shardwise.tensor.torch_private import Op, not_compiled
+from shardwise.tensor.wrapper import Wrapper
+
+
+@not_compiled
+def dispatch(
+    cls: type[Wrapper],
+    op: Op,
+    types: Sequence[type],
+    args: Sequence[Any] = (),
+    kwargs: dict[str, Any] | None = None,
+) -> Any:
+    kwargs = kwargs or {}
+    key, tensors, numbers = cache.describe(op, args, kwargs)
+    for first in tensors:
+        if isinstance(first, Wrapper):
+            break
+    grid: Grid = first._spec.grid  # type: ignore[attr-defined]
+    plans = grid.plans
+    if numbers:
+        if (by_type := plans.takes_scalars.get(id(op))) is None:
+            by_type = plans.takes_scalars[id(op)] = rules.takes_scalars(op)
+        if not by_type:
+            key += map(cache.concrete, numbers)
+    plan = plans.entries.get(tuple(key))
+    if plan is None:
+        plans.misses += 1
+        plan = make_plan(op, args, kwargs, tensors, grid)
+        plans.add(tuple(key), plan)
+
+    if isinstance(plan, OnPieces) and plan.scales_partial and not all(map(_distributes, numbers)):
+        plan = make_plan(op, args, kwargs, tensors, grid, keep_partial=False)
+    _warn_once(plan, grid)
+    if isinstance(plan, OnPieces):
+        return execution.on_pieces(cls, plan, args, kwargs, tensors)
+    if isinstance(plan, OnWholes):
+        return execution.on_wholes(cls, plan, args, kwargs, tensors)
+    return plan.kernel(*args, **kwargs)
+
+
+def _distributes(number: Any) -> bool:
+    """Whether scaling each addend scales the sum. (5 + 0) / 0 is inf, but 5/0 + 0/0 is nan."""
+    number = cache.concrete(number)
+    return bool(number != 0 and cmath.isfinite(number))
+
+
+def _warn_once(plan: Plan, grid: Grid) -> None:
+    if plan.warning is not None and plan.warning not in grid.warned:
+        grid.warned.add(plan.warning)
+        warnings.warn(
+            f"shardwise has no sharding rule for {plan.warning}, so every rank gathers the inputs "
+            "and computes all of it. The result is right, but costs the whole tensor's memory.",
+            stacklevel=3,
+        )

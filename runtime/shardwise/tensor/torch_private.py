@@ -1,0 +1,80 @@
+"""Every private name of torch that sharded tensors use, so that an upgrade breaks one file."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch._C._dynamo import eval_frame
+from torch._subclasses.fake_tensor import is_fake
+from torch.utils._mode_utils import no_dispatch
+from torch.utils._python_dispatch import _disable_current_modes
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+# The types of what `torch.ops` holds have no public names.
+Op = torch._ops.OpOverload
+Overloads = torch._ops.OpOverloadPacket
+
+# The only way to make a tensor that has a shape and no memory.
+make_wrapper = torch.Tensor._make_wrapper_subclass
+# Without it, every method pays for a `__torch_function__` that does nothing.
+NO_TORCH_FUNCTION = torch._C._disabled_torch_function_impl
+# Planning runs ops on meta tensors, which torch.compile must not record.
+untraced = _disable_current_modes
+
+
+def schema(op: Op) -> torch.FunctionSchema:
+    """The names of an op's arguments, and which of them it writes to."""
+    return op._schema
+
+
+def bare(op: Op) -> Callable[..., Any]:
+    """The op without its Python frame, which is a tenth of a small op's time."""
+    return op._op
+
+
+def decomposition(op: Op) -> Callable[..., Any] | None:
+    """Torch's own definition of an op by others, which inference mode leaves to the subclass."""
+    key = torch._C.DispatchKey.CompositeImplicitAutograd
+    if torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), key):
+        return lambda *args, **kwargs: op._op_dk(key, *args, **kwargs)
+    return None
+
+
+def is_traced(tensor: torch.Tensor) -> bool:
+    """Whether this is one of torch.compile's stand-ins, which hold no values."""
+    return type(tensor) is not torch.Tensor and is_fake(tensor)
+
+
+def version(tensor: torch.Tensor) -> int:
+    """Autograd's count of writes: the only trace of one that compiled code made."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def mark_as_alias(view: torch.Tensor, base: torch.Tensor) -> None:
+    """Share the wrappers' empty storage, by which torch tells that two tensors overlap."""
+    torch._functionalize_unsafe_set(view, base)  # type: ignore[attr-defined]
+
+
+def restride(
+    wrapper: torch.Tensor, shape: tuple[int, ...], stride: tuple[int, ...], offset: int
+) -> None:
+    """Change a wrapper's own shape, without the op coming back to `__torch_dispatch__`."""
+    with no_dispatch():
+        wrapper.as_strided_(shape, stride, offset)
+
+
+def group_named(name: str) -> dist.ProcessGroup:
+    """A compiled graph can hold a group's name, but not the group."""
+    return dist.distributed_c10d._resolve_process_group(dist.distributed_c10d.GroupName(name))
+
+
+def not_compiled(function: Function) -> Function:
+    """Keep Dynamo out of a function and its callees, should a graph break leave them to it.
+
+    `torch.compiler.disable` would import Dynamo, which takes seconds, and slow every call.
+    """
+    skip = eval_frame._FrameAction.SKIP
+    eval_frame.set_code_exec_strategy(function.__code__, eval_frame._FrameExecStrategy(skip, skip))
+    return function
