@@ -39,6 +39,8 @@ def check(operation: Operation, rank: int, size: int) -> None:
         _check_element_type(operation, tensor)
 
     if op in ("all_reduce", "broadcast", "reduce"):
+        if op == "reduce":
+            _require_length(op, "input", inputs, 1)
         _require_like(op, inputs[0], inputs[1:])
         if size > 1:
             _require_gapless(op, inputs)

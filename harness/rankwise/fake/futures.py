@@ -2,7 +2,7 @@
 
 import functools
 import os
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Callable
 from typing import Any, Protocol
 
@@ -35,6 +35,7 @@ class Promises:
     def __init__(self, scheduler: Scheduler) -> None:
         self._scheduler = scheduler
         self._pending: defaultdict[int | None, dict[Future, Promised]] = defaultdict(dict)
+        self._due: defaultdict[int, deque[Future]] = defaultdict(deque)
         self._done: Callable[[Future], bool] = internals.Future.done
         self._then: Callable[[Future, Callable[[Future], object]], Future] = internals.Future.then
 
@@ -53,9 +54,6 @@ class Promises:
         # Only an error raised by a callback reaches the futures chained to this one.
         unclaimed = [work]
         future = self._then(trigger, lambda _: unclaimed.pop().value())
-        if work.call.done and internals.in_backward():
-            trigger.set_result(None)
-            return future
         pending = self._pending[work.call.owner]
         pending[future] = work
 
@@ -67,7 +65,25 @@ class Promises:
             self._scheduler.assign(work.call.owner, complete)
         else:
             work.call.errand = complete
+        if internals.in_backward():
+            self._complete_for_backward(work.call.owner, future)
         return future
+
+    def _complete_for_backward(self, rank: int, future: Future) -> None:
+        """Complete a future before DDP waits for it in C++, where nothing can hand over."""
+        pending, due = self._pending[rank], self._due[rank]
+        due.append(future)
+
+        def complete_all() -> None:
+            # Those of an outer backward pass too, since DDP may finish in an inner one.
+            while due:
+                self._before_wait(due.popleft(), pending)
+
+        if internals.accumulating_gradient():
+            # DDP queues its own wait only after it has started the last bucket.
+            internals.at_end_of_backward(complete_all)
+        else:
+            complete_all()
 
     def _wrap(
         self,
@@ -77,7 +93,10 @@ class Promises:
         @internals.untraced
         @functools.wraps(method)
         def wrapper(future: Future, *args: object) -> object:
-            pending = self._pending.get(self._scheduler.caller())
+            rank = self._scheduler.caller()
+            if rank is None and any(future in each for each in list(self._pending.values())):
+                raise self._scheduler.refusal()
+            pending = self._pending.get(rank)
             if pending and not self._done(future):
                 prelude(future, pending)
             return method(future, *args)

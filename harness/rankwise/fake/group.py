@@ -13,12 +13,12 @@ import torch
 import torch.distributed as dist
 
 from rankwise.fake import internals
-from rankwise.fake.member import Member, ThreadWork
+from rankwise.fake.member import Batch, Member, ThreadWork
 from rankwise.verdict.operation import Op, Operation
 
 BACKEND = "threads"
 
-_REDUCE_OPS = {int(op): name for name, op in dist.ReduceOp.RedOpType.__members__.items()}
+_REDUCE_OPS = {op.value: name for name, op in dist.ReduceOp.RedOpType.__members__.items()}
 
 # Each operator's op, and the names of the arguments that hold its inputs and its outputs.
 _OPERATORS: dict[str, tuple[Op, str | None, str | None]] = {
@@ -47,12 +47,13 @@ _OPERATORS: dict[str, tuple[Op, str | None, str | None]] = {
 
 class ThreadGroup(dist.ProcessGroup):
     def __init__(self, member: Member, store: dist.Store) -> None:
-        super().__init__(member.rank, member.size)  # type: ignore[arg-type, call-arg]
+        super().__init__(member.rank, member.size)  # type: ignore[call-arg]
         self._member = member
         self._store = store
         self._arguments: Iterable[object] | None = None
         # C++ holds only its own half of a work, whose wait would never end without ours.
         self._lent: list[ThreadWork] = []
+        self._batch: Batch | None = None
         internals.attach_placeholder_backend(self, member.rank, member.size)
 
     def getBackendName(self) -> str:
@@ -61,12 +62,21 @@ class ThreadGroup(dist.ProcessGroup):
     def get_group_store(self) -> dist.Store:
         return self._store
 
+    def _start_coalescing(self, device: torch.device) -> None:
+        self._batch = Batch()
+
+    def _end_coalescing(self, device: torch.device) -> Batch:
+        batch, self._batch = self._batch, None
+        return batch or Batch()
+
     def _call(self, operation: Operation, timeout: timedelta) -> ThreadWork:
         arguments, self._arguments = self._arguments, None
         factor = _factor(arguments or ()) if operation.reduce_op == "PREMUL_SUM" else None
         work = self._member.call(self, operation, internals.seconds(timeout), factor)
         self._lent = [lent for lent in self._lent if not lent.finished]
         self._lent.append(work)
+        if self._batch is not None:
+            self._batch.works.append(work)
         return work
 
 
@@ -129,9 +139,12 @@ def _kernel(name: str) -> Callable[..., object]:
             group._member.monitored_barrier(group, timeout, given["wait_all_ranks"])
             return None
         reduce_op = given.get("reduce_op")
+        tensors = _flat(given[inputs]) if inputs else ()
+        if first := given.get("root_tensor"):
+            tensors = [tensors[first], *tensors[:first], *tensors[first + 1 :]]
         operation = Operation(
             op,
-            inputs=_flat(given[inputs]) if inputs else (),
+            inputs=tensors,
             outputs=_flat(given[outputs]) if outputs else (),
             reduce_op=None if reduce_op is None else _REDUCE_OPS[reduce_op.op()],
             root=given.get("root_rank"),

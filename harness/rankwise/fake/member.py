@@ -15,6 +15,10 @@ from rankwise.verdict.operation import Operation, Watcher
 # Completed calls that a rank has not waited for hold their tensors, so only this many are kept.
 _MOST_UNDELIVERED = 64
 
+# A group's short timeout is there to be hit. A longer one is a safety net, and would only turn a
+# deadlock that can be explained into an error that cannot.
+_LONGEST_GROUP_TIMEOUT = 10.0
+
 
 class Member:
     def __init__(
@@ -33,7 +37,7 @@ class Member:
         self.scheduler = scheduler
         self.watcher = watcher
         self.promises = promises
-        self.timeout = timeout
+        self.timeout = timeout if timeout and timeout <= _LONGEST_GROUP_TIMEOUT else None
         self._owner = scheduler.rank()
         self._undelivered: dict[Call, None] = {}
 
@@ -160,9 +164,6 @@ class ThreadWork(dist.Work):
     def get_future(self) -> torch.futures.Future[object]:
         if self._future is None:
             self.watcher.claimed(self.ticket)
-            if internals.in_backward():
-                # DDP will wait for this future in C++, where nothing can hand over.
-                self.wait()
             self._future = self._member.promises.future_of(self)
         return self._future
 
@@ -186,3 +187,17 @@ class ThreadWork(dist.Work):
         return self.call.source
 
     source_rank = _source_rank
+
+
+class Batch(dist.Work):
+    """The calls made between the start and the end of coalescing."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.works: list[ThreadWork] = []
+
+    def wait(self, timeout: timedelta | None = None) -> bool:
+        return all(work.wait(timeout) for work in self.works)
+
+    def is_completed(self) -> bool:
+        return all(work.is_completed() for work in self.works)

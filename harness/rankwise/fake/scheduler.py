@@ -1,5 +1,6 @@
 """Runs one rank at a time, in an order that depends on a seed and on nothing else."""
 
+import contextvars
 import heapq
 import itertools
 import random
@@ -51,6 +52,7 @@ class Scheduler:
         self, size: int, state: RankState, engrossed: Callable[[], bool] = lambda: False
     ) -> None:
         self.running: int | None = None
+        self.now = 0.0  # virtual seconds
         self.random = random.Random(0)
         self.threads: list[threading.Thread] = []
         self._size = size
@@ -68,7 +70,6 @@ class Scheduler:
         self._blocked: dict[int, int] = {}
         self._tokens = itertools.count()
         self._alarms: list[tuple[float, int, int]] = []
-        self._now = 0.0
         self._errands: defaultdict[int, deque[Callable[[], None]]] = defaultdict(deque)
 
     def start(self, body: Callable[[int], None], seed: int) -> None:
@@ -84,10 +85,12 @@ class Scheduler:
         self._persistence = self.random.choice(_PERSISTENCES)
         self._ready = list(range(self._size))
         self._alarms.clear()
-        self._now = 0.0
+        self.now = 0.0
         for rank in range(len(self.threads), self._size):
+            # A forked rank would inherit the context, where numpy and torch keep settings.
+            run = contextvars.copy_context().run
             thread = threading.Thread(
-                target=self._serve, args=(rank,), name=f"rank {rank}", daemon=True
+                target=run, args=(self._serve, rank), name=f"rank {rank}", daemon=True
             )
             thread.start()
             self.threads.append(thread)
@@ -114,13 +117,16 @@ class Scheduler:
         """Return the calling rank, and refuse any other thread."""
         rank = self._seat.rank
         if rank is None:
-            raise RuntimeError(
-                f"Thread {threading.current_thread().name!r} used a process group or its store, "
-                "but on the threads backend only a rank's own thread can: threads and processes "
-                "that a rank starts are not scheduled. Make the call on the rank's thread, or run "
-                'the test on processes with @pytest.mark.ranks(backend="gloo").'
-            )
+            raise self.refusal()
         return rank
+
+    def refusal(self) -> RuntimeError:
+        return RuntimeError(
+            f"Thread {threading.current_thread().name!r} used a process group or its store, but on "
+            "the threads backend only a rank's own thread can: threads and processes that a rank "
+            "starts are not scheduled. Make the call on the rank's thread, or run the test on "
+            'processes with @pytest.mark.ranks(backend="gloo").'
+        )
 
     def pause(self) -> None:
         rank = self.rank()
@@ -130,7 +136,7 @@ class Scheduler:
     def offer(self) -> None:
         """Let the seed decide whether another rank runs before the caller goes on."""
         rank = self.rank()
-        self._now += _ROUND / self._size
+        self.now += _ROUND / self._size
         if self._alarms:
             self._ring(skip_ahead=False)
         if self._ready and self.random.random() >= self._persistence and not self._engrossed():
@@ -143,12 +149,12 @@ class Scheduler:
         Whoever makes the condition true must `wake` the caller.
         """
         rank = self.rank()
-        deadline = None if timeout is None else self._now + timeout
+        deadline = None if timeout is None else self.now + timeout
         while True:
             self.run_errands()
             if until():
                 return True
-            if deadline is not None and self._now >= deadline:
+            if deadline is not None and self.now >= deadline:
                 return False
             token = self._blocked[rank] = next(self._tokens)
             if deadline is not None:
@@ -231,10 +237,10 @@ class Scheduler:
     def _ring(self, *, skip_ahead: bool) -> None:
         """Wake the ranks whose time has come, skipping ahead to it if nobody else can run."""
         alarms = self._alarms
-        while alarms and (alarms[0][0] <= self._now or (skip_ahead and not self._ready)):
+        while alarms and (alarms[0][0] <= self.now or (skip_ahead and not self._ready)):
             deadline, token, rank = heapq.heappop(alarms)
             if self._blocked.get(rank) == token:
-                self._now = max(self._now, deadline)
+                self.now = max(self.now, deadline)
                 self.wake(rank)
 
 

@@ -1,10 +1,9 @@
 """`time.sleep` for ranks: other ranks run meanwhile, in an order that real time cannot change."""
 
-import functools
 import sys
 import time
 
-from rankwise.fake import internals
+from rankwise.fake import internal_state, internals
 from rankwise.fake.scheduler import Scheduler
 
 # Bound now, since tests patch the clock too.
@@ -31,18 +30,23 @@ def find_importers() -> None:
             _importers.append(namespace)
 
 
-def install(scheduler: Scheduler) -> None:
+class Sleeper:
+    def __init__(self, scheduler: Scheduler) -> None:
+        self._scheduler = scheduler
+
+    def install(self) -> None:
+        find_importers()
+        # A bound method, like a built-in and unlike a function, can be stored on a class.
+        replacement = self.sleep
+        for namespace in _importers:
+            namespace["sleep"] = replacement
+
     @internals.untraced
-    @functools.wraps(_real_sleep)
-    def sleep(duration: float, /) -> None:
-        if scheduler.caller() is None or not duration >= 0 or internals.compiling():
+    def sleep(self, duration: float, /) -> None:
+        if self._scheduler.caller() is None or not duration >= 0 or internal_state.compiling():
             _real_sleep(duration)
         else:
-            _sleep(scheduler, max(duration, _POLL_INTERVAL))
-
-    find_importers()
-    for namespace in _importers:
-        namespace["sleep"] = sleep
+            _sleep(self._scheduler, max(duration, _POLL_INTERVAL))
 
 
 def poll_failed(scheduler: Scheduler) -> None:

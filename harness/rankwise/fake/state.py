@@ -21,6 +21,8 @@ import numpy as np
 
 from rankwise.fake.scheduler import HOST, RankState
 
+_numpy: Any = np.random  # Its stubs leave out the two functions that swap bit generators.
+
 Setting = tuple[Callable[[], Any], Callable[[Any], object]]
 
 
@@ -98,7 +100,7 @@ class NumpyGenerator:
     _BYTES = 625 * 4  # MT19937's 624 words and its position
 
     def __init__(self) -> None:
-        self._bits = np.random.get_bit_generator()
+        self._bits = _numpy.get_bit_generator()
         if not isinstance(self._bits, np.random.MT19937):
             self._bits = np.random.MT19937()
         self._memory = (ctypes.c_char * self._BYTES).from_address(self._bits.ctypes.state_address)
@@ -106,7 +108,7 @@ class NumpyGenerator:
         self._entered: object = None
 
     def leave(self, rank: int) -> None:
-        bits = np.random.get_bit_generator()
+        bits = _numpy.get_bit_generator()
         saved: bytes | tuple[Any, Any] = self._memory.raw
         if bits is not self._bits or saved != self._entered:
             state: Any = np.random.get_state(legacy=False)
@@ -118,9 +120,9 @@ class NumpyGenerator:
         saved = self._entered = self._saved.get(rank, self._saved[HOST])
         if isinstance(saved, bytes):
             self._memory.raw = saved
-            np.random.set_bit_generator(self._bits)  # This drops the spare deviate.
+            _numpy.set_bit_generator(self._bits)  # This drops the spare deviate.
         else:
-            np.random.set_bit_generator(saved[0])
+            _numpy.set_bit_generator(saved[0])
             np.random.set_state(saved[1])
 
 

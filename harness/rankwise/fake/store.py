@@ -26,6 +26,8 @@ def _encoded(value: str | bytes) -> bytes:
 class ThreadStore(dist.Store):
     """One rank's connection to a table, with its own timeout."""
 
+    timeout: timedelta  # inherited, but missing from torch's stubs
+
     def __init__(self, scheduler: Scheduler, table: Table) -> None:
         super().__init__()
         self._scheduler = scheduler

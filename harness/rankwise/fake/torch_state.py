@@ -5,7 +5,7 @@ Grad mode, autocast, dispatch modes and the like are absent because torch keeps 
 
 import torch
 
-from rankwise.fake import internals
+from rankwise.fake import internal_state
 from rankwise.fake.scheduler import RankState
 from rankwise.fake.state import Attributes, Generator, Settings
 
@@ -34,11 +34,11 @@ class Tracing:
     """Lets other ranks run while one waits in the middle of torch.compile or FX tracing."""
 
     def __init__(self) -> None:
-        self._suspended: dict[int, internals.SuspendedTracing] = {}
+        self._suspended: dict[int, internal_state.SuspendedTracing] = {}
 
     def leave(self, rank: int) -> None:
-        if internals.tracing():
-            self._suspended[rank] = internals.SuspendedTracing()
+        if internal_state.tracing():
+            self._suspended[rank] = internal_state.SuspendedTracing()
 
     def enter(self, rank: int) -> None:
         if rank in self._suspended:
@@ -48,8 +48,10 @@ class Tracing:
 def torch_states() -> list[RankState]:
     generator = torch.default_generator
     return [
-        Attributes(internals.global_variables()),
-        Settings([(torch.get_default_dtype, torch.set_default_dtype), *internals.global_flags()]),
+        Attributes(internal_state.global_variables()),
+        Settings(
+            [(torch.get_default_dtype, torch.set_default_dtype), *internal_state.global_flags()]
+        ),
         Generator(generator.get_state, generator.set_state),
         CudaGenerators(),
         Tracing(),

@@ -4,8 +4,9 @@ from collections.abc import Callable, Sequence
 
 import torch
 
-from rankwise.fake import internals, sleep
+from rankwise.fake import internal_state, sleep
 from rankwise.fake.formation import Formation
+from rankwise.fake.real_stores import hand_over_at_real_stores
 from rankwise.fake.scheduler import Layers, RankState, Scheduler
 from rankwise.fake.state import interpreter_states
 from rankwise.fake.threads import Lineage, hand_over_at_imports
@@ -15,7 +16,7 @@ from rankwise.verdict.operation import Watcher
 
 def prepare() -> None:
     """Do, before forking, the slow work that changes no behaviour."""
-    internals.global_variables()
+    internal_state.global_variables()
     sleep.find_importers()
 
 
@@ -34,16 +35,17 @@ class ThreadWorld:
                 f"Got {size} ranks and {len(watchers)} watchers. Pass at least one rank, and a "
                 "watcher for each."
             )
-        if internals.ranks_are_isolated():
+        if internal_state.ranks_are_isolated():
             raise RuntimeError("This process already has thread ranks. Use a fresh process.")
         layers = Layers([*interpreter_states(), *torch_states()], states)
-        self._scheduler = scheduler = Scheduler(size, layers, engrossed=internals.tracing)
+        self._scheduler = scheduler = Scheduler(size, layers, engrossed=internal_state.tracing)
         lineage = Lineage(scheduler)
         lineage.install()
-        internals.isolate_ranks(size, lineage.owner)
+        internal_state.isolate_ranks(size, lineage.owner)
         self._formation = Formation(size, scheduler, watchers)
         self._formation.install()
-        sleep.install(scheduler)
+        sleep.Sleeper(scheduler).install()
+        hand_over_at_real_stores(scheduler)
         hand_over_at_imports(scheduler)
 
     @property
@@ -53,13 +55,21 @@ class ThreadWorld:
 
     def start(self, body: Callable[[int], None], seed: int) -> None:
         """Give every rank `body(rank)` to run. Earlier bodies must all have returned."""
+        if self._scheduler.threads:
+            self._scheduler.start(body, seed)
+            return
+        grad_enabled, device = torch.is_grad_enabled(), torch.get_default_device()
 
-        def on_thread(rank: int) -> None:
+        def on_new_thread(rank: int) -> None:
             # Else the backward pass of device tensors would leave the rank's thread.
-            with torch.autograd.set_multithreading_enabled(False):
-                body(rank)
+            torch.autograd.set_multithreading_enabled(False)
+            # Torch keeps these for each thread, but a forked rank would inherit them.
+            torch.set_grad_enabled(grad_enabled)
+            if device.type != "cpu":
+                torch.set_default_device(device)
+            body(rank)
 
-        self._scheduler.start(on_thread, seed)
+        self._scheduler.start(on_new_thread, seed)
 
     def run(self) -> None:
         """Run ranks until each has returned, is paused, or is blocked with no way to go on."""
