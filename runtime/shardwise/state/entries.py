@@ -18,12 +18,13 @@ def group_of(module: nn.Module) -> dist.ProcessGroup | None:
         raise TypeError(f"Got a {type(module).__name__} as the module. Pass a torch.nn.Module.")
     layouts = []
     for name, parameter in module.named_parameters():
-        if type(parameter) is not nn.Parameter:
+        layout = layout_of(parameter)
+        if layout is None and type(parameter) is not nn.Parameter:
             raise TypeError(
                 f"{name} is a {type(parameter).__name__}, not a plain Parameter, so its shards are "
                 "unknown. Call this outside forward, on a module with no tensor subclasses."
             )
-        if (layout := layout_of(parameter)) is None:
+        if layout is None:
             continue
         if layout.summoned:
             raise RuntimeError(
