@@ -39,9 +39,9 @@ def split_by_feature(batch: JaggedBatch, rows: Mapping[str, int]) -> dict[str, B
     counts = _counts(keys, lengths, len(values))
     weights = _weights_by_key(batch.weights, counts)
     features = {}
-    for key, ids, *rest in zip(keys, values.split(counts), lengths, weights, strict=True):
+    for index, (key, ids) in enumerate(zip(keys, values.split_with_sizes(counts), strict=True)):
         check_range(f"Feature {key!r}", ids, rows[key])
-        features[key] = Bags(ids, *rest)
+        features[key] = Bags(ids, lengths[index], weights[index])
     return features
 
 

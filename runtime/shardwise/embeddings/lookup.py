@@ -34,7 +34,7 @@ def look_up(
         # Another rank's weights need this rank's backward, even if all is frozen here.
         upstream = [*upstream, torch.empty(0, device=shards[0].device, requires_grad=True)]
     id_weights = [shares[lane].weights for lane in step.lanes(routes.outbound, Weighting.LEARNED)]
-    sums = _Lookup.apply(step, *shards, *id_weights, *upstream)
+    sums = _Lookup.apply(step, *shards, *id_weights, *upstream)  # type: ignore[no-untyped-call]
     return dict(zip(routes.features, sums, strict=True))
 
 

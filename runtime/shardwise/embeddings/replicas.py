@@ -16,7 +16,9 @@ def with_mean_gradients(
     parameters: Sequence[Tensor], group: dist.ProcessGroup | None
 ) -> Sequence[Tensor]:
     """Stand-ins for `parameters`, whose gradients reach them averaged, in one all-reduce."""
-    return _MeanGradients.apply(group, *parameters) if parameters else ()
+    if not parameters:
+        return ()
+    return tuple(_MeanGradients.apply(group, *parameters))  # type: ignore[no-untyped-call]
 
 
 class _MeanGradients(torch.autograd.Function):

@@ -12,6 +12,7 @@ from shardwise.embeddings.bags import EmbeddingBags, check_unsharded
 from shardwise.embeddings.materialise import draw_seed, draw_shard, real_processors
 from shardwise.embeddings.named import ByName
 from shardwise.embeddings.plan import Layout, lay_out
+from shardwise.embeddings.prefetch import table_parameter
 from shardwise.embeddings.routes import Routes
 from shardwise.embeddings.trained import ShardedEmbeddings
 
@@ -52,7 +53,8 @@ def shard_embeddings(
             values = _scatter(whole.detach(), layout, group).to(place)
         else:
             values = draw_shard(layout.table, layout.shards[routes.rank], seed, whole.dtype, place)
-        shard = shards[layout.table.name] = nn.Parameter(values, whole.requires_grad)
+        shard = table_parameter(values, whole.requires_grad, layout.table.sparse)
+        shards[layout.table.name] = shard
         boxes = tuple(state.Box(part.corner, part.shape) for part in layout.shards)
         state.set_layout(shard, state.Layout(tuple(whole.shape), boxes, group))
     _replicate(processors, group)

@@ -1,5 +1,6 @@
 """Writes new rows into a served model's shards."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -32,7 +33,7 @@ def update_rows(graph: nn.Module, table_name: str, ids: Tensor, rows: Tensor) ->
         _write_all(writes)
 
 
-def _write_all(writes: list[tuple[Tensor, Tensor, Tensor]]) -> None:
+def _write_all(writes: Sequence[tuple[Tensor, Tensor, Tensor]]) -> None:
     undo = []
     try:
         for weight, index, new in writes:
