@@ -34,6 +34,10 @@ _MOST_DUMP = 1 << 18
 class Crew(Protocol):
     layout: Layout
 
+    @property
+    def intact(self) -> bool:
+        """Whether every rank is still there."""
+
     def begin(self, job: Job) -> None: ...
 
     def tell(self, command: Command, rank: int | None = None) -> None:
@@ -147,7 +151,6 @@ class LocalCrew:
 
     @property
     def intact(self) -> bool:
-        """Whether every host is still there."""
         template = self._template
         return template.alive and not any(template.has_ended(host.serial) for host in self._hosts)
 

@@ -8,12 +8,12 @@ import sys
 from contextlib import suppress
 from typing import NamedTuple
 
-import cloudpickle
-
+from rankwise.launch import pickling
 from rankwise.launch.nursery import serve_as
 from rankwise.rank.context import Rank
 from rankwise.rank.frames import describe
 from rankwise.rank.messages import Layout
+from rankwise.rank.snapshots import defer_accepting
 from rankwise.verdict.events import PhaseEnded
 
 
@@ -71,7 +71,9 @@ class FunctionRunner:
         try:
             task.setting.assume()
             function, arguments = pickle.loads(task.pickled)
-            end = end._replace(payload=_pickle_result(function(*arguments)))
+            result = function(*arguments)
+            fix = "Return plain data or CPU tensors."
+            end = end._replace(payload=pickling.dumps(result, "the function's result", fix))
             rank.observer.warn_of_unwaited()
         except Ending as ending:
             end = ending.end
@@ -79,16 +81,6 @@ class FunctionRunner:
             end, failure = PhaseEnded("call", "failed", *describe(error)), error
         rank.end_phase(end, failure)
         rank.end_phase(PhaseEnded("teardown", "passed"))
-
-
-def _pickle_result(result: object) -> bytes:
-    try:
-        return bytes(cloudpickle.dumps(result))
-    except Exception as error:
-        raise TypeError(
-            f"the result, a {type(result).__name__}, cannot be pickled to send it back ({error}). "
-            "Return plain data or CPU tensors."
-        ) from None
 
 
 def _preload(setting: object) -> bool:
@@ -102,4 +94,5 @@ def _preload(setting: object) -> bool:
 
 def main() -> None:
     role, *fds = sys.argv[1:]
+    defer_accepting()
     serve_as(role, FunctionRunner(), [int(fd) for fd in fds], _preload)

@@ -52,7 +52,9 @@ def by_ranks(texts: dict[int, str]) -> list[tuple[str, str]]:
     groups = fold(texts.items())
     if len(groups) <= MOST_VARIANTS:
         return [(name_ranks(ranks), text) for text, ranks in groups.items()]
-    lines = (f"[{name_ranks(r)}] {line}\n" for text, r in groups.items() for line in text.splitlines())
+    lines = (
+        f"[{name_ranks(r)}] {line}\n" for text, r in groups.items() for line in text.splitlines()
+    )
     return [(name_ranks(texts), "".join(lines))]
 
 

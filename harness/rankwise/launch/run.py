@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 
 import cloudpickle
 
-from rankwise.launch import settings
+from rankwise.launch import pickling, settings, snapshots
 from rankwise.launch.failure import RankFailure
 from rankwise.launch.forking import python_command
 from rankwise.launch.function_host import Invocation, Setting
@@ -20,6 +20,7 @@ from rankwise.launch.output import Live
 from rankwise.launch.supervisor import Supervisor
 from rankwise.launch.template import Template
 from rankwise.rank.messages import Job, Layout
+from rankwise.rank.snapshots import Snapshot
 from rankwise.verdict.events import PhaseEnded
 from rankwise.verdict.verdicts import Verdict
 
@@ -65,13 +66,8 @@ def call_on_ranks(
     """How each rank's call ended, if no rank is at fault. `home` is what the ranks must import."""
     __tracebackhide__ = True
     settings.check_limit(layout.size, layout.backend)
-    try:
-        pickled = cloudpickle.dumps((fn, args))
-    except Exception as error:
-        raise TypeError(
-            f"the function or an argument cannot be pickled to send it to the ranks ({error}). "
-            "Make that object inside the function instead."
-        ) from error
+    fix = "Make that object inside the function instead."
+    pickled = pickling.dumps((fn, args), "the function or an argument", fix)
     setting = _setting_for(home or fn)
     with _OwnTemplate.of_this_process() as own:
         launcher = own.launcher_for(setting)
@@ -84,8 +80,12 @@ def call_on_ranks(
         finally:
             crew.end()
         own.mention(launcher.obstacle)
-    if isinstance(ruling, Verdict):
-        raise RankFailure(str(ruling), ruling.kind, ruling.blamed)
+    seen = [(rank, said) for rank, said in supervisor.remarks if isinstance(said, Snapshot)]
+    complaints = [snapshots.keep(snapshot, f"at {layout.size} ranks") for _, snapshot in seen]
+    if verdict := ruling if isinstance(ruling, Verdict) else snapshots.ranks_disagree(seen):
+        raise RankFailure(str(verdict), verdict.kind, verdict.blamed)
+    for complaint in filter(None, complaints):
+        raise RankFailure(f"error: {complaint}", "error", range(layout.size))
     return [rank.ended["call"] for rank in supervisor.judge.ranks if "call" in rank.ended]
 
 

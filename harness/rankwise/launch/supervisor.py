@@ -51,13 +51,18 @@ class Supervisor:
         self.remarks: list[tuple[int, object]] = []
         self._timeout, self._trace = timeout, trace
         self._prompts = Prompts(crew, terminal)
-        self._deadline = time.monotonic() + max(timeout, _SECONDS_TO_START)
-        self._began = False
+        self._started = time.monotonic()
+        self._deadline = self._started + max(timeout, _SECONDS_TO_START)
+        self._began = self._closed = False
         self._trouble: tuple[Trouble | None, float] = (None, 0.0)
         self._probes, self._probed_at = 0, time.monotonic()
         self._answered: set[int] = set()
         self._calls = 0
         crew.begin(job._replace(trace=trace is not None))
+
+    @property
+    def elapsed(self) -> float:
+        return time.monotonic() - self._started
 
     @property
     def reusable(self) -> bool:
@@ -71,7 +76,8 @@ class Supervisor:
 
     def await_setup(self) -> None:
         """Wait until every rank has been set up, or there is a ruling."""
-        self._watch(lambda: all(progress.phase != "setup" for progress in self.judge.ranks))
+        judge = self.judge
+        self._watch(lambda: not judge.trouble and all(p.phase != "setup" for p in judge.ranks))
 
     def await_ruling(self) -> Ruling:
         while self.ruling is None:
@@ -116,9 +122,12 @@ class Supervisor:
 
     def drain(self) -> None:
         """Take in what ranks printed before their latest news."""
-        self._listen(0)
+        if not self._closed:
+            self._listen(0)
 
     def close(self) -> None:
+        """Call it when the crew has ended, or has gone on to another job."""
+        self._closed = True
         if self._trace:
             self._trace.close()
 
@@ -207,7 +216,9 @@ class Supervisor:
         def silent_after(seconds: float) -> list[int]:
             deadline = time.monotonic() + seconds + 0.005 * len(ranks)
             while True:
-                silent = [r for r, p in enumerate(ranks) if r not in self._answered and not p.exited]
+                silent = [
+                    r for r, p in enumerate(ranks) if r not in self._answered and not p.exited
+                ]
                 if not silent or time.monotonic() > deadline:
                     return silent
                 self._listen(0.02)

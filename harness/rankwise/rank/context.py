@@ -2,17 +2,30 @@
 
 from typing import TYPE_CHECKING, Any, Protocol
 
+from rankwise.rank.debugger import Debugger
 from rankwise.rank.messages import Layout, Message, Remark
 from rankwise.verdict.events import PhaseEnded
 
 if TYPE_CHECKING:
-    from collections.abc import Callable, Sequence
+    from collections.abc import Sequence
 
     import torch
 
     from rankwise.devices.sim import Account
     from rankwise.fake import RankState
     from rankwise.rank.observer import Observer
+
+
+class Line(Protocol):
+    """A rank's line to its supervisor."""
+
+    def send(self, message: Message) -> None: ...
+
+    def hold(self) -> None:
+        """Wait to be released."""
+
+    def read_line(self) -> str:
+        """Wait for what the user types at a prompt."""
 
 
 class Rank:
@@ -23,14 +36,12 @@ class Rank:
         device: "torch.device",
         observer: "Observer",
         account: "Account",
-        send: "Callable[[Message], None]",
-        hold: "Callable[[], None]",
+        line: Line,
     ) -> None:
         self.number, self.layout, self.device = number, layout, device
-        self.observer, self.account, self.send = observer, account, send
+        self.observer, self.account, self._line = observer, account, line
         self.parked = False  # held or finished: its main thread makes no calls
         self.error: BaseException | None = None  # its first failure, for a debugger
-        self._hold = hold
 
     def end_phase(self, end: PhaseEnded, error: BaseException | None = None) -> None:
         """Report a phase, and after one that did not pass, wait to be released.
@@ -42,13 +53,16 @@ class Rank:
         holds = end.outcome != "passed" and end.phase != "teardown"
         with self.observer.lock:
             self.parked = holds
-            self.send(end)
+            self._line.send(end)
         if holds:
-            self._hold()
+            self._line.hold()
             self.parked = False
 
     def remark(self, payload: object) -> None:
-        self.send(Remark(payload))
+        self._line.send(Remark(payload))
+
+    def debugger(self) -> Debugger:
+        return Debugger(self.number, self._line.send, self._line.read_line)
 
 
 class Runner(Protocol):

@@ -97,7 +97,7 @@ def stack_of(places: Iterable[Place]) -> Stack:
     lines = []
     for place in places:
         kind = origin(place[0])
-        if kind is Origin.ENTRY and lines:
+        if kind is Origin.ENTRY and (lines or place[0].startswith(_OURS)):
             break
         if kind not in (Origin.OURS, Origin.ENTRY):
             lines.append(line_at(place))

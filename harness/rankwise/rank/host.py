@@ -86,6 +86,9 @@ class Host:
     def hold(self) -> None:
         self.orders.get()
 
+    def read_line(self) -> str:
+        return self._answers.get()
+
     def thread_of(self, rank: int) -> int:
         return self._main_thread
 
@@ -147,7 +150,7 @@ class Host:
         layout = self.placement.layout
         device = world.choose_device(self.placement, number)
         observer = Observer(number, layout.size, self.write)
-        return Rank(number, layout, device, observer, sim.Account(), self.send, self.hold)
+        return Rank(number, layout, device, observer, sim.Account(), self)
 
     def _has_working_threads(self) -> bool:
         ours = self._own_threads | {self._main_thread, *map(self.thread_of, self.ranks)}
@@ -182,12 +185,12 @@ class Host:
 
     def _breakpoint(self, *, header: str | None = None, **_: Any) -> None:
         rank = context.this_rank("breakpoint()")
-        Debugger(rank.number, self.send, self._answers.get).stop_at_caller(header=header)
+        rank.debugger().stop_at_caller(header=header)
 
     def _inspect(self, number: int) -> None:
         rank = self.ranks[number]
         frame = None if rank.parked else sys._current_frames().get(self.thread_of(number))
-        debugger = Debugger(number, lambda said: self.send(Aside(number, said)), self._answers.get)
+        debugger = Debugger(number, lambda said: self.send(Aside(number, said)), self.read_line)
         debugger.inspect(rank.error.__traceback__ if rank.error else frame)
 
     def disown(self) -> None:

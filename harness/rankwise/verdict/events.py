@@ -89,5 +89,13 @@ class Exited(NamedTuple):
 
 
 Event = (
-    Entered | Withdrawn | Received | Unobservable | Status | Stalled | PhaseEnded | Finished | Exited
+    Entered
+    | Withdrawn
+    | Received
+    | Unobservable
+    | Status
+    | Stalled
+    | PhaseEnded
+    | Finished
+    | Exited
 )

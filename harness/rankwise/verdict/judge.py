@@ -172,7 +172,9 @@ class Judge:
         ends = ((rank, progress.failure(outcome)) for rank, progress in enumerate(self.ranks))
         return {rank: end for rank, end in ends if end}
 
-    def _rule_on_waits(self, standstill: Standstill, settled: bool, impatient: bool) -> Ruling | None:
+    def _rule_on_waits(
+        self, standstill: Standstill, settled: bool, impatient: bool
+    ) -> Ruling | None:
         ranks = self.ranks
         if any(progress.holding for progress in ranks):
             # The others' waiting follows from the skip, but one of them may still fail.

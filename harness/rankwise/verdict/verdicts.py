@@ -156,7 +156,9 @@ def timeout(ranks: Ranks, seconds: float) -> Verdict:
     if culprits:
         cause = f"{name_ranks(culprits)} still running after {seconds:g} s"
     elif threaded:
-        cause = f"still waiting after {seconds:g} s, with a thread at work on {name_ranks(threaded)}"
+        cause = (
+            f"still waiting after {seconds:g} s, with a thread at work on {name_ranks(threaded)}"
+        )
     else:
         cause = f"{name_ranks(statuses)} still waiting after {seconds:g} s"
     blamed = culprits or threaded or list(statuses) or list(range(len(ranks)))

@@ -1,0 +1,26 @@
+"""Pickles functions and values for the trip to a rank, or back."""
+
+import io
+import marshal
+from types import CodeType
+from typing import Any
+
+import cloudpickle
+
+
+class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    def reducer_override(self, obj: object) -> Any:
+        # cloudpickle drops the file's name from a function's code, and reports need it. Both ends
+        # run the same interpreter, so marshal is safe.
+        if isinstance(obj, CodeType):
+            return marshal.loads, (marshal.dumps(obj),)
+        return super().reducer_override(obj)
+
+
+def dumps(value: object, what: str, fix: str) -> bytes:
+    buffer = io.BytesIO()
+    try:
+        _Pickler(buffer).dump(value)
+    except Exception as error:
+        raise TypeError(f"{what} cannot be pickled ({error}). {fix}") from None
+    return buffer.getvalue()

@@ -1,0 +1,70 @@
+"""A clean interpreter that collects the session's tests again, to be a template or a host.
+
+It is a template when the first one has died, and a host where forking is unsafe.
+"""
+
+import json
+import os
+import sys
+from pathlib import Path
+
+import pytest
+
+from rankwise.launch.forking import python_command
+from rankwise.plugin import pytest_internals
+
+# Set as the session has them, these would start workers, select by the cache, or touch its files.
+_NEUTRAL = {
+    **dict.fromkeys(("numprocesses", "xmlpath", "basetemp", "log_file", "debug", "pastebin")),
+    **dict.fromkeys(("lf", "failedfirst", "newfirst", "cacheclear", "stepwise", "usepdb"), False),
+    "dist": "no", "tx": [], "cov_append": True, "continue_on_collection_errors": True,
+}
+
+
+def clean_command(config: pytest.Config, only: Path | None = None) -> list[str]:
+    """The command for `Template`, collecting one file or all that the session did."""
+    invocation = config.invocation_params
+    description = [str(invocation.dir), list(map(str, invocation.args)), only and str(only)]
+    return python_command(__name__, json.dumps(description))
+
+
+class _Takeover:
+    __name__ = "rankwise-clean"
+
+    def __init__(self, only: str | None, role: str, fds: list[int], stdout: int) -> None:
+        self._only, self._role, self._fds, self._stdout = only, role, fds, stdout
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_load_initial_conftests(self, early_config: pytest.Config) -> object:
+        vars(early_config.known_args_namespace).update(cov_append=True)
+        return (yield)
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_cmdline_main(self, config: pytest.Config) -> object:
+        vars(config.option).update({k: v for k, v in _NEUTRAL.items() if k in vars(config.option)})
+        if self._only:
+            config.args = [self._only]
+        return (yield)
+
+    def pytest_collectreport(self, report: pytest.CollectReport) -> None:
+        if report.failed:
+            print(report.longreprtext, file=sys.__stderr__)
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_runtestloop(self, session: pytest.Session) -> None:
+        from rankwise.launch.nursery import serve_as
+        from rankwise.plugin.in_rank import ItemRunner
+
+        pytest_internals.stop_capturing(session.config)
+        sys.stdout.flush()
+        os.dup2(self._stdout, 1)
+        serve_as(self._role, ItemRunner(session), self._fds)
+
+
+def main() -> None:
+    description, role, *fds = sys.argv[1:]
+    folder, arguments, only = json.loads(description)
+    os.chdir(folder)
+    stdout = os.dup(1)
+    os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # pytest's header is not the rank's output
+    sys.exit(pytest.main(arguments, [_Takeover(only, role, [int(fd) for fd in fds], stdout)]))

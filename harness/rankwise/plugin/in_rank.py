@@ -1,0 +1,176 @@
+"""Runs a pytest item inside a rank, and sends its reports to the supervisor."""
+
+import pickle
+import warnings
+from collections.abc import Sequence
+from functools import partial
+from typing import TYPE_CHECKING, Any, Literal
+
+import pytest
+
+from rankwise.plugin import once, pytest_internals, reports
+from rankwise.plugin.fixtures import SHARED_FOLDER
+from rankwise.plugin.tasks import LeaveScopes, RunItem, SubtestEnded, Warned, address_of
+from rankwise.rank.context import Rank, this_rank
+from rankwise.rank.frames import describe
+from rankwise.rank.messages import Layout
+from rankwise.verdict.events import Phase, PhaseEnded
+
+if TYPE_CHECKING:
+    from rankwise.fake import RankState
+    from rankwise.plugin.thread_state import ThreadState
+
+# These act on the whole test from the pytest process, and would act again in every rank.
+_OUTSIDE_ONLY = ("timeout", "rerunfailures", "pytest_timeout", "pytest_rerunfailures")
+
+
+class ItemRunner:
+    """A `Runner`, and inside the rank, a pytest plugin."""
+
+    def __init__(self, session: pytest.Session) -> None:
+        self._session, self._config = session, session.config
+        self._items = {address_of(item): item for item in session.items}
+        self._once: dict[once.Key, bytes] = {}
+        self._threads: ThreadState | None = None
+        self._started: set[int] = set()
+        self._failed_subtests: dict[int, int] = {}
+
+    def prepare(self, layout: Layout) -> "Sequence[RankState]":
+        config, plugins = self._config, self._config.pluginmanager
+        for plugin in filter(None, map(plugins.get_plugin, _OUTSIDE_ONLY)):
+            plugins.unregister(plugin)
+        plugins.register(_Protocol(self), "rankwise-rank")
+        pytest_internals.hand_capture_over(config)
+        pytest_internals.use_debugger(lambda: this_rank("pytest.set_trace()").debugger())
+        pytest_internals.divert_hooks(
+            config,
+            {
+                "pytest_runtest_logreport": self._note_subtest,
+                "pytest_warning_recorded": _note_warning,
+                "pytest_exception_interact": _note_error,
+            },
+        )
+        if layout.backend != "threads":
+            return []
+        from rankwise.plugin.thread_state import ThreadState
+
+        self._threads = ThreadState(config)
+        return [self._threads]
+
+    def run(self, rank: Rank, task: RunItem | LeaveScopes) -> None:
+        nextitem = self._items.get(task.keep_for) if task.keep_for else None
+        if isinstance(task, LeaveScopes):
+            self._leave_scopes(rank, nextitem)
+            return
+        item = self._items.get(task.item)
+        if not isinstance(item, pytest.Function):
+            raise LookupError(
+                f"{'::'.join(task.item)} was not collected again in a clean interpreter. "
+                "A test's id must be the same in every process."
+            )
+        self._once, self._failed_subtests[rank.number] = task.once, 0
+        shared = task.folder and task.folder.with_name(f"{task.folder.name}-shared")
+        self._config.stash[SHARED_FOLDER] = (
+            task.no_shared_folder or shared or "shared_tmp_path needs pytest's tmpdir plugin."
+        )
+        if task.folder and rank.number not in self._started:
+            own = task.folder.with_name(f"{task.folder.name}-rank{rank.number}")
+            pytest_internals.use_own_temp(self._config, own)
+        self._started.add(rank.number)
+        for definition in filter(once.is_once, pytest_internals.fixtures_of(item)):
+            value = partial(self._value_of, once.key_of(definition))
+            pytest_internals.replace_fixture(definition, value)
+        if self._threads:
+            self._threads.begin(rank.number, item)
+        pytest_internals.start_afresh(item)
+        item.ihook.pytest_runtest_protocol(item=item, nextitem=nextitem)
+        item.funcargs = {}
+
+    def run_phases(self, item: pytest.Function, nextitem: pytest.Item | None) -> None:
+        rank, hook = this_rank("a ranked test"), item.ihook
+        # pytest only warns when a decorator hides that the test is a generator, which never ran.
+        unrun = r"(?s).* returned <class 'generator'>"
+        warnings.filterwarnings("error", unrun, pytest.PytestReturnNotNoneWarning)
+
+        def tear_down() -> None:
+            hook.pytest_runtest_teardown(item=item, nextitem=nextitem)
+            rank.observer.warn_of_unwaited()
+
+        set_up = self._run_phase(rank, item, "setup", partial(hook.pytest_runtest_setup, item=item))
+        if set_up and not self._config.getoption("setuponly", False):
+            self._run_phase(rank, item, "call", partial(hook.pytest_runtest_call, item=item))
+        self._run_phase(rank, item, "teardown", tear_down)
+
+    def _run_phase(self, rank: Rank, item: pytest.Function, phase: Phase, action: Any) -> bool:
+        # Nothing is raised on, not even pytest.exit(): it is this rank's failure.
+        call: pytest.CallInfo[None] = pytest.CallInfo.from_call(action, phase)
+        report = item.ihook.pytest_runtest_makereport(item=item, call=call)
+        if phase == "call" and report.passed and (count := self._failed_subtests[rank.number]):
+            report.outcome = "failed"
+            report.longrepr = f"contains {count} failed subtest{'s' * (count > 1)}"
+        outcome = _outcome(report)
+        error = call.excinfo.value if call.excinfo and outcome != "skipped" else None
+        summary, text = reports.brief(report), "" if outcome == "passed" else report.longreprtext
+        if error is not None and outcome == "xfailed" and not text:
+            text = describe(error)[1]
+        payload = reports.pack(self._config, report)
+        rank.end_phase(PhaseEnded(phase, outcome, summary, text, payload), error)
+        return outcome == "passed"
+
+    def _leave_scopes(self, rank: Rank, nextitem: pytest.Item | None) -> None:
+        rank.end_phase(PhaseEnded("setup", "passed"))
+        rank.end_phase(PhaseEnded("call", "passed"))
+        try:
+            pytest_internals.tear_down_for(self._session, nextitem)
+        except BaseException as error:
+            rank.end_phase(PhaseEnded("teardown", "failed", *describe(error)), error)
+        else:
+            rank.end_phase(PhaseEnded("teardown", "passed"))
+
+    def _value_of(self, key: once.Key) -> object:
+        if key not in self._once:
+            once.refuse_unforeseen(key[1])
+        return pickle.loads(self._once[key])
+
+    def _note_subtest(self, report: pytest.TestReport) -> None:
+        rank = this_rank("a subtest")
+        self._failed_subtests[rank.number] += report.failed
+        rank.remark(SubtestEnded(report.head_line or "", reports.pack(self._config, report)))
+
+
+class _Protocol:
+    def __init__(self, runner: ItemRunner) -> None:
+        self._runner = runner
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_runtest_protocol(self, item: pytest.Function, nextitem: pytest.Item | None) -> bool:
+        self._runner.run_phases(item, nextitem)
+        return True
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_fixture_setup(self, fixturedef: pytest.FixtureDef[Any]) -> None:
+        if once.is_once(fixturedef):  # one that the item names has been replaced by its value
+            once.refuse_unforeseen(fixturedef.argname)
+
+
+def _outcome(report: pytest.TestReport) -> Literal["passed", "skipped", "xfailed", "failed"]:
+    if report.skipped:
+        return "xfailed" if hasattr(report, "wasxfail") else "skipped"
+    # Under a strict xfail, a rank that passes is no failure if another fails as expected.
+    unexpected_pass = str(report.longrepr)[:15] == "[XPASS(strict)]" if report.failed else False
+    return "failed" if report.failed and not unexpected_pass else "passed"
+
+
+def _note_warning(warning_message: warnings.WarningMessage, **_: object) -> None:
+    warned = warning_message
+    category = warned.category.__module__, warned.category.__qualname__
+    this_rank("a warning").remark(
+        Warned(str(warned.message), category, warned.filename, warned.lineno)
+    )
+
+
+def _note_error(call: pytest.CallInfo[None], **_: object) -> None:
+    """A subtest failed: `--pdb` opens there, if nothing else fails first."""
+    rank = this_rank("a subtest")
+    if call.excinfo:
+        rank.error = rank.error or call.excinfo.value

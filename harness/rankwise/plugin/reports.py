@@ -1,0 +1,81 @@
+"""Carries pytest's reports out of the ranks, and turns a verdict into one."""
+
+import pickle
+from typing import Any
+
+import pytest
+
+from rankwise.verdict.text import name_ranks, paragraphs
+from rankwise.verdict.verdicts import Verdict
+
+Packed = dict[str, Any]
+
+
+def pack(config: pytest.Config, report: pytest.TestReport) -> bytes:
+    """The report as builtins only, which is all that xdist can send on."""
+    data = config.hook.pytest_report_to_serializable(config=config, report=report)
+    return pickle.dumps(_plain(data))
+
+
+def unpack(payload: object) -> Packed | None:
+    return pickle.loads(payload) if isinstance(payload, bytes) else None
+
+
+def restore(config: pytest.Config, data: Packed) -> pytest.TestReport:
+    report: pytest.TestReport = config.hook.pytest_report_from_serializable(
+        config=config, data=data
+    )
+    return report
+
+
+def brief(report: pytest.TestReport) -> str:
+    """The exception, or the reason for the skip."""
+    longrepr = report.longrepr
+    if isinstance(longrepr, tuple):
+        return longrepr[2].removeprefix("Skipped: ")
+    crash = getattr(longrepr, "reprcrash", None)
+    return str(crash.message if crash else longrepr or "")
+
+
+def describe_failure(item: pytest.Item, verdict: Verdict, closing: str) -> Packed:
+    """A `longrepr`, serialised: for an error, the blamed rank's own, with the cause above it."""
+    lead = unpack(verdict.lead.payload) if verdict.lead else None
+    if lead and isinstance(longrepr := lead["longrepr"], dict) and longrepr["reprcrash"]:
+        name_ranks_in(longrepr, name_ranks(verdict.blamed), verdict.headline)
+        longrepr["sections"] = [
+            *longrepr["sections"],
+            ("ranks", paragraphs(verdict.body, closing), "-"),
+        ]
+        return longrepr
+    path, line, _ = item.location
+    return {
+        "reprcrash": {"path": path, "lineno": (line or 0) + 1, "message": verdict.headline},
+        "reprtraceback": {
+            "reprentries": [_text_entry(paragraphs(str(verdict), closing))],
+            "extraline": None,
+            "style": "native",
+        },
+        "sections": [],
+        "chain": None,
+    }
+
+
+def name_ranks_in(longrepr: Packed, ranks: str, headline: str) -> None:
+    chain = longrepr["chain"] or [(longrepr["reprtraceback"], longrepr["reprcrash"], None)]
+    chain[0][0]["reprentries"].insert(0, _text_entry(headline))
+    for crash in {id(c): c for c in (chain[-1][1], longrepr["reprcrash"]) if c}.values():
+        crash["message"] = f"{ranks}: {crash['message']}"
+
+
+def _text_entry(text: str) -> Packed:
+    return {"type": "ReprEntryNative", "data": {"lines": [text + "\n"]}}
+
+
+def _plain(value: Any) -> Any:
+    if value is None or type(value) in (bool, int, float, bytes):
+        return value
+    if isinstance(value, dict):
+        return {_plain(key): _plain(each) for key, each in value.items()}
+    if isinstance(value, list | tuple):
+        return (list if isinstance(value, list) else tuple)(map(_plain, value))
+    return str(value).encode(errors="backslashreplace").decode()

@@ -1,0 +1,40 @@
+"""What the pytest process and a rank say to each other about an item."""
+
+from pathlib import Path
+from typing import NamedTuple
+
+import pytest
+
+Address = tuple[str, ...]
+
+
+def address_of(item: pytest.Item) -> Address:
+    """Finds the item in any process that collected its file, whatever else that collected."""
+    inside = (n for n in item.listchain() if not isinstance(n, pytest.Directory | pytest.Session))
+    return str(item.path), *(node.name for node in inside if not isinstance(node, pytest.File))
+
+
+class RunItem(NamedTuple):
+    item: Address
+    keep_for: Address | None  # the next item, whose wider fixtures are kept
+    once: dict[tuple[str, str], bytes]
+    folder: Path | None  # the start of the names of this run's temporary folders
+    no_shared_folder: str = ""  # why the ranks cannot share one, if they cannot
+
+
+class LeaveScopes(NamedTuple):
+    """For ranks that are kept: tear down the fixtures that this next item has no use for."""
+
+    keep_for: Address | None
+
+
+class SubtestEnded(NamedTuple):
+    description: str
+    report: bytes
+
+
+class Warned(NamedTuple):
+    message: str
+    category: tuple[str, str]  # module and name
+    file: str
+    line: int
