@@ -11,6 +11,7 @@ import logging
 import operator
 import os
 import random
+import struct
 import sys
 import threading
 import warnings
@@ -70,7 +71,7 @@ class Attributes:
 
     def enter(self, rank: int) -> None:
         values = self._saved.get(rank) or [
-            copy.copy(value) if isinstance(value, list | dict) else value for value in self._initial
+            value.copy() if isinstance(value, (list, dict)) else value for value in self._initial
         ]
         list(map(operator.setitem, self._namespaces, self._names, values))
 
@@ -88,6 +89,27 @@ class Generator:
 
     def enter(self, rank: int) -> None:
         self._restore(self._saved.get(rank, self._saved[HOST]))
+
+
+def _python_generator() -> Generator:
+    """`random`'s generator. Its getstate makes 625 objects: half of the cost of a handover.
+
+    So its position and 624 words are copied as memory, once they have been seen to lie where
+    CPython keeps them.
+    """
+    generator = vars(random)["_inst"]
+    _, (*words, position), _ = generator.getstate()
+    expected = struct.pack("i624I", position, *words)
+    if sys.implementation.name == "cpython":
+        offset = object.__basicsize__
+        memory = (ctypes.c_char * len(expected)).from_address(id(generator) + offset)
+        if type(generator).__basicsize__ >= offset + len(expected) and memory.raw == expected:
+
+            def restore(state: tuple[bytes, float | None]) -> None:
+                memory.raw, generator.gauss_next = state
+
+            return Generator(lambda: (memory.raw, generator.gauss_next), restore)
+    return Generator(random.getstate, random.setstate)
 
 
 class NumpyGenerator:
@@ -224,6 +246,6 @@ def interpreter_states() -> list[RankState]:
         ),
         Environment(),
         Loggers(),
-        Generator(random.getstate, random.setstate),
+        _python_generator(),
         NumpyGenerator(),
     ]

@@ -102,6 +102,9 @@ class ThreadStore(dist.Store):
             missing = ", ".join(key for key in keys if key not in table.values)
             raise dist.DistStoreError(f"wait timeout after {limit:g} s, keys: {missing}")
 
+    # A PrefixStore calls these by their names in C++.
+    deleteKey, getNumKeys = delete_key, num_keys
+
     def clone(self) -> "ThreadStore":
         # Torch holds only the C++ half of a store that is written in Python.
         self._clones.append(ThreadStore(self._scheduler, self._table))

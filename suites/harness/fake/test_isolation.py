@@ -1,0 +1,184 @@
+"""Each thread rank is its own. Process ranks run the same tests, as the oracle."""
+
+import contextlib
+import io
+import logging
+import os
+import random
+import subprocess
+import sys
+import warnings
+
+import numpy as np
+import pytest
+import torch
+import torch.distributed as dist
+from torch.distributed.tensor import Replicate, Shard, distribute_tensor
+from torch.distributed.tensor.debug import CommDebugMode
+from torch.distributed.tensor.parallel import loss_parallel
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+import rankwise
+
+on_both = pytest.mark.ranks(3, backend=["threads", "gloo"], only=True)
+
+LOGGER = logging.getLogger("suites.isolation")
+
+# How to read each setting, and how to change it.
+SETTINGS = {
+    "dtype": (torch.get_default_dtype, lambda: torch.set_default_dtype(torch.float64)),
+    "device": (lambda: torch.empty(0).device, lambda: torch.set_default_device("meta")),
+    "grad mode": (torch.is_grad_enabled, lambda: torch.set_grad_enabled(False)),
+    "deterministic": (
+        torch.are_deterministic_algorithms_enabled,
+        lambda: torch._C._set_deterministic_algorithms(True),
+    ),
+    "precision": (
+        torch.get_float32_matmul_precision,
+        lambda: torch.set_float32_matmul_precision("medium"),
+    ),
+    "anomalies": (torch.is_anomaly_enabled, lambda: torch.set_anomaly_enabled(True)),
+    "environment": (lambda: os.environ.get("OWN"), lambda: os.environ.update(OWN="yes")),
+    "directory": (os.getcwd, lambda: os.chdir("/")),
+    "path": (lambda: list(sys.path), lambda: sys.path.append("/nowhere")),
+    "excepthook": (lambda: sys.excepthook, lambda: setattr(sys, "excepthook", print)),
+    "stdin": (lambda: sys.stdin, lambda: setattr(sys, "stdin", io.StringIO())),
+    "filters": (lambda: list(warnings.filters), lambda: warnings.filterwarnings("error", "own")),
+    "level": (lambda: LOGGER.isEnabledFor(5), lambda: LOGGER.setLevel(5)),
+    "handlers": (lambda: len(LOGGER.handlers), lambda: LOGGER.addHandler(logging.NullHandler())),
+    "root handlers": (
+        lambda: len(logging.root.handlers),
+        lambda: logging.root.addHandler(logging.NullHandler()),
+    ),
+}
+
+
+def change_each_setting_on_rank_1():
+    changed = []
+    for name, (read, change) in SETTINGS.items():
+        before = read()
+        dist.barrier()
+        if dist.get_rank() == 1:
+            change()
+        dist.barrier()
+        if read() != before:
+            changed.append(name)
+    return changed
+
+
+def draw_across_handovers():
+    draws = []
+    for count in (1, 2, 0, 3, 1):
+        # After an odd count, both numpy and random keep a spare normal deviate.
+        draws += np.random.randn(count).tolist() + torch.randn(count).tolist()
+        draws += [random.gauss(0, 1) for _ in range(count)]
+        dist.barrier()
+    if dist.get_rank() == 1:
+        np.random.set_bit_generator(np.random.PCG64(7))
+    dist.barrier()
+    return draws + np.random.randn(3).tolist()
+
+
+def test_a_setting_changes_on_one_rank_alone():
+    changed = rankwise.run(change_each_setting_on_rank_1, ranks=3, backend="threads")
+    assert changed == [[], list(SETTINGS), []]
+
+
+def test_random_numbers_are_those_of_process_ranks():
+    expected = rankwise.run(draw_across_handovers, ranks=3, backend="gloo", seed=5)
+    assert rankwise.run(draw_across_handovers, ranks=3, backend="threads", seed=5) == expected
+    assert set(expected[0]).isdisjoint(expected[1])
+
+
+@on_both
+def test_a_child_process_gets_its_ranks_environment(rank, monkeypatch):
+    if rank:
+        monkeypatch.setenv("OWN", f"rank {rank}")
+    dist.barrier()
+    seen = subprocess.run(["sh", "-c", 'printf "$RANK,$OWN"'], capture_output=True, text=True)
+    assert seen.stdout == (f"{rank},rank {rank}" if rank else "0,")
+
+
+@on_both
+def test_output_warnings_and_logs_are_caught_by_their_own_rank(rank, capsys, caplog):
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("default")
+        dist.barrier()
+        warnings.warn("the same on every rank", stacklevel=1)
+        print("printed by", rank)
+        LOGGER.warning("logged by %d", rank)
+        with contextlib.redirect_stderr(io.StringIO()) as redirected:
+            dist.barrier()
+            print(rank, file=sys.stderr)
+            dist.barrier()
+
+    assert [str(warning.message) for warning in caught] == ["the same on every rank"]
+    assert capsys.readouterr().out == f"printed by {rank}\n"
+    assert caplog.messages == [f"logged by {rank}"]
+    assert redirected.getvalue() == f"{rank}\n"
+
+
+@pytest.fixture
+def everyones_folders(rank, world_size, tmp_path):
+    folders = [None] * world_size
+    dist.all_gather_object(folders, tmp_path)
+    yield folders
+    total = torch.tensor(rank)
+    dist.all_reduce(total)
+    assert total == sum(range(world_size))
+
+
+@on_both
+def test_fixtures_are_set_up_and_torn_down_on_each_rank(rank, everyones_folders, tmp_path):
+    assert everyones_folders[rank] == tmp_path
+    assert len(set(everyones_folders)) == len(everyones_folders)
+
+
+@pytest.mark.ranks(3, backend=["threads", "gloo"], device="sim")
+def test_device_memory_counts_one_ranks_tensors(rank, world_size, rank_device):
+    own = torch.ones(1024 * (rank + 1), device=rank_device)
+    dist.all_reduce(own[:1024])
+    dist.barrier()
+    memory = rankwise.device_memory()
+    assert memory.current == memory.peak == own.nbytes
+    assert own[0] == world_size
+
+
+@on_both
+def test_dtensor_plans_are_not_served_to_other_ranks():
+    mesh = dist.init_device_mesh("cpu", (3,))
+    whole = torch.arange(28.0).reshape(4, 7)
+    for dim in (0, 1):
+        sharded = distribute_tensor(whole, mesh, [Shard(dim)])
+        assert torch.equal(sharded.new_ones(4, 7).full_tensor(), torch.ones(4, 7))
+        assert torch.equal(sharded.redistribute(mesh, [Shard(1 - dim)]).full_tensor(), whole)
+        assert torch.equal(sharded.unsqueeze(2).view(4, 7).full_tensor(), whole)
+
+
+@on_both
+def test_a_rank_that_leaves_a_context_of_torch_does_not_end_it_for_the_others(rank):
+    mesh = dist.init_device_mesh("cpu", (3,))
+    logits, target = torch.arange(12.0).reshape(2, 6), torch.tensor([1, 4])
+    sharded = distribute_tensor(logits, mesh, [Shard(1)])
+    with loss_parallel():
+        with sdpa_kernel(SDPBackend.MATH) if rank else contextlib.nullcontext():
+            dist.barrier()
+            assert torch.backends.cuda.flash_sdp_enabled() == (rank == 0)
+            dist.barrier()
+        loss = torch.nn.functional.cross_entropy(sharded, target).full_tensor()
+    torch.testing.assert_close(loss, torch.nn.functional.cross_entropy(logits, target))
+
+
+@on_both
+def test_comm_debug_mode_counts_one_ranks_calls():
+    mesh = dist.init_device_mesh("cpu", (3,))
+    sharded = distribute_tensor(torch.ones(6, 2), mesh, [Shard(0)])
+    layer = torch.nn.Linear(2, 2)
+    with CommDebugMode() as mode:
+        dist.all_reduce(torch.ones(1))
+        layer(sharded.redistribute(mesh, [Replicate()]).to_local())
+    assert sorted(map(str, mode.get_comm_counts())) == [
+        "c10d.allreduce_",
+        "c10d_functional.all_gather_into_tensor",
+    ]
+    assert mode.get_total_counts() == 2
