@@ -334,8 +334,13 @@ def make_groups(seed):
 def run_program(seed, groups, device, length=12):
     common, own = random.Random(seed), random.Random(f"{seed}/{dist.get_rank()}")
     outputs, outstanding, futures = [], [], []
-    for _ in range(length):
-        name, group, step_seed = common.choice(list(STEPS)), common.choice(groups), common.random()
+    names = list(STEPS)
+    # Two steps are dealt in turn, so that a short run of seeds uses every kind on every rank.
+    plan = [(names[(2 * seed + i) % len(names)], dist.group.WORLD) for i in range(2)]
+    plan += [(common.choice(names), common.choice(groups)) for _ in range(length - 2)]
+    common.shuffle(plan)
+    for name, group in plan:
+        step_seed = common.random()
         if group is None:
             continue
         handles, output = STEPS[name](Step(step_seed, group, device))

@@ -167,7 +167,7 @@ def test_monitored_barrier_names_the_absent_ranks(rank):
 def use_store(store):
     rank = dist.get_rank()
     store.set(f"from {rank}", f"hello {rank}")
-    store.append("log", "x")
+    store.append("log", "x" * (rank + 1))
     store.add("count", rank + 1)
     seen = [store.get(f"from {1 - rank}")]
     dist.barrier()
