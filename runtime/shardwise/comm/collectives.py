@@ -14,24 +14,32 @@ import torch.distributed as dist
 
 from shardwise.comm.pending import Pending
 
-# From this many bytes gathered, a copy of the shard for each peer costs more than a send to each.
+# From this many bytes, the copies that one all-to-all needs cost more than a send to each peer.
 _SEND_FROM_BYTES = 1 << 20
 # Keeps our messages apart from the program's own, which have tag 0 unless it says otherwise.
 _TAG = 0x5357
 
 
 def all_gather(
-    shard: torch.Tensor, sizes: Sequence[int], group: dist.ProcessGroup | None = None
+    shard: torch.Tensor | Sequence[torch.Tensor],
+    sizes: Sequence[int],
+    group: dist.ProcessGroup | None = None,
 ) -> Pending:
-    """Give every rank all shards, end to end in rank order. Rank r passes `sizes[r]` elements."""
+    """Give every rank all shards, end to end in rank order. Rank r passes `sizes[r]` elements.
+
+    A shard may come in several parts, which saves the copy that joining them would take.
+    """
     _check_count(sizes, group)
     rank = dist.get_rank(group)
-    shard = _flat(shard, sizes[rank])
-    if not shard.is_cpu:
-        return _gather_padded(shard, sizes, group)
-    if sum(sizes) * shard.element_size() >= _SEND_FROM_BYTES:
-        return _gather_by_sends(shard, sizes, group)
-    return exchange(torch.cat([shard] * len(sizes)), [sizes[rank]] * len(sizes), sizes, group)
+    parts = [shard] if isinstance(shard, torch.Tensor) else shard
+    _check_numel(sum(part.numel() for part in parts), sizes[rank])
+    with torch.no_grad():
+        parts = [part.flatten() for part in parts]
+        if not parts[0].is_cpu:
+            return _gather_padded(parts, sizes, group)
+        if sum(sizes) * parts[0].element_size() >= _SEND_FROM_BYTES:
+            return _gather_by_sends(parts, sizes, group)
+        return exchange(torch.cat(parts * len(sizes)), [sizes[rank]] * len(sizes), sizes, group)
 
 
 def reduce_scatter(
@@ -47,6 +55,8 @@ def reduce_scatter(
     ranks, mine = len(sizes), sizes[dist.get_rank(group)]
     if not flat.is_cpu:
         return _reduce_padded(flat, sizes, group, consume)
+    if flat.nbytes >= _SEND_FROM_BYTES:
+        return _reduce_by_sends(flat, sizes, group)
     received = exchange(flat, sizes, [mine] * ranks, group)
     return Pending([], lambda: _sum_rows(received.wait().view(ranks, mine)))
 
@@ -78,33 +88,62 @@ def exchange(
 
 
 def _gather_by_sends(
-    shard: torch.Tensor, sizes: Sequence[int], group: dist.ProcessGroup | None
+    parts: list[torch.Tensor], sizes: Sequence[int], group: dist.ProcessGroup | None
 ) -> Pending:
-    rank = dist.get_rank(group)
-    whole = shard.new_empty(sum(sizes))
+    whole = parts[0].new_empty(sum(sizes))
     pieces = whole.split(list(sizes))
-    peers = [(rank + step) % len(sizes) for step in range(1, len(sizes))]
-    works = [
-        dist.irecv(pieces[peer], group=group, tag=_TAG, group_src=peer)
+    mine = torch.cat(parts, out=pieces[dist.get_rank(group)])
+    return Pending(
+        _swap(dict.fromkeys(range(len(sizes)), mine), dict(enumerate(pieces)), group), lambda: whole
+    )
+
+
+def _reduce_by_sends(
+    flat: torch.Tensor, sizes: Sequence[int], group: dist.ProcessGroup | None
+) -> Pending:
+    rank, pieces = dist.get_rank(group), flat.split(list(sizes))
+    incoming = {peer: flat.new_empty(sizes[rank]) for peer in range(len(sizes)) if peer != rank}
+
+    def finish() -> torch.Tensor:
+        terms = [*incoming.values(), pieces[rank]]
+        total = terms[0] if incoming else terms[0].clone()
+        for term in terms[1:]:
+            total.add_(term)
+        return total
+
+    return Pending(_swap(dict(enumerate(pieces)), incoming, group), finish)
+
+
+def _swap(
+    outgoing: dict[int, torch.Tensor],
+    incoming: dict[int, torch.Tensor],
+    group: dist.ProcessGroup | None,
+) -> list[dist.Work | None]:
+    """One message to and from each other rank, unless it would be empty."""
+    rank, ranks = dist.get_rank(group), dist.get_world_size(group)
+    # Each rank starts with a different peer, so that they do not all queue for one.
+    peers = [(rank + step) % ranks for step in range(1, ranks)]
+    return [
+        dist.irecv(incoming[peer], group=group, tag=_TAG, group_src=peer)
         for peer in peers
-        if sizes[peer]
+        if incoming[peer].numel()
+    ] + [
+        dist.isend(outgoing[peer], group=group, tag=_TAG, group_dst=peer)
+        for peer in peers
+        if outgoing[peer].numel()
     ]
-    if sizes[rank]:
-        works += [dist.isend(shard, group=group, tag=_TAG, group_dst=peer) for peer in peers]
-    pieces[rank].copy_(shard)
-    return Pending(works, lambda: whole, shard)
 
 
 def _gather_padded(
-    shard: torch.Tensor, sizes: Sequence[int], group: dist.ProcessGroup | None
+    parts: list[torch.Tensor], sizes: Sequence[int], group: dist.ProcessGroup | None
 ) -> Pending:
-    width = max(sizes)
-    rows = shard.new_empty(len(sizes), width)
+    rank, width = dist.get_rank(group), max(sizes)
+    rows = parts[0].new_empty(len(sizes), width)
     if width == 0:
         return Pending([], rows.flatten)
     # In place, so that the caller's shard need not outlive this call.
-    mine = rows[dist.get_rank(group)]
-    mine[: shard.numel()] = shard
+    mine = rows[rank]
+    torch.cat(parts, out=mine[: sizes[rank]])
     work = _native("all_gather_single", "all_gather_into_tensor")(
         rows.view(-1), mine, group=group, async_op=True
     )
@@ -145,9 +184,13 @@ def _sum_rows(rows: torch.Tensor) -> torch.Tensor:
 
 
 def _flat(tensor: torch.Tensor, expected: int) -> torch.Tensor:
-    if tensor.numel() != expected:
-        raise ValueError(f"The sizes call for {expected} elements here, but got {tensor.numel()}.")
+    _check_numel(tensor.numel(), expected)
     return tensor.detach().contiguous().view(-1)
+
+
+def _check_numel(numel: int, expected: int) -> None:
+    if numel != expected:
+        raise ValueError(f"The sizes call for {expected} elements here, but got {numel}.")
 
 
 def _check_count(sizes: Sequence[int], group: dist.ProcessGroup | None) -> None:

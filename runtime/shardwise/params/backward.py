@@ -13,7 +13,7 @@ The token makes a rank reach `Gather` even if it used none of the parameters.
 """
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 
@@ -122,7 +122,11 @@ class _Finally:
     __del__ = __call__
 
 
-class Collect(torch.autograd.Function):
+class Node(torch.autograd.Function):
+    apply: ClassVar[Callable[..., Any]]  # torch leaves it untyped
+
+
+class Collect(Node):
     @staticmethod
     def forward(ctx: Any, state: Backward, *shards: torch.Tensor) -> torch.Tensor:
         ctx.state = state
@@ -133,7 +137,7 @@ class Collect(torch.autograd.Function):
         return None, *ctx.state.collect()
 
 
-class Gather(torch.autograd.Function):
+class Gather(Node):
     @staticmethod
     def forward(
         ctx: Any, state: Backward, token: torch.Tensor, trainable: list[torch.Tensor]
@@ -148,7 +152,7 @@ class Gather(torch.autograd.Function):
         return None, ctx.state.token(), None
 
 
-class Output(torch.autograd.Function):
+class Output(Node):
     @staticmethod
     def forward(
         ctx: Any, state: Backward, token: torch.Tensor, output: torch.Tensor

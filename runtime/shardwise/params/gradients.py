@@ -98,7 +98,7 @@ class Reducer:
             # Reading the flags makes the host wait for the device, so only a rank in doubt does.
             used = [True] * len(shards) if had_all else (flags != 0).tolist()
             return [
-                shard.view(parameter.shape) if anywhere else None
+                shard.view_as(parameter) if anywhere else None
                 for shard, parameter, anywhere in zip(shards, parameters, used, strict=True)
             ]
 

@@ -24,7 +24,7 @@ class Packing:
         self._group = layouts[0].group
         self._sharded = layouts[0].options.sharded
         self._shapes = [layout.shape for layout in layouts]
-        self._numels = [math.prod(shape) for shape in self._shapes]
+        numels = [math.prod(shape) for shape in self._shapes]
         # Parameters that are not sharded pack as if there were one rank.
         ranks = range(len(layouts[0].boxes) if self._sharded else 1)
         self._counts = [
@@ -35,12 +35,19 @@ class Packing:
         self._mine = [counts[rank] for counts in self._counts]
         self._sizes = [sum(counts[rank] for counts in self._counts) for rank in ranks]
         self._wire = [counts[rank] for rank in ranks for counts in self._counts]
-        self._gaps = [-numel % _ALIGNMENT for numel in self._numels[:-1]] + [0]
-        self.numel = sum(self._numels) + sum(self._gaps)
+        self._gaps = [-numel % _ALIGNMENT for numel in numels[:-1]] + [0]
+        self._places = []
+        self.numel = 0
+        for shape, numel, gap in zip(self._shapes, numels, self._gaps, strict=True):
+            strides = torch.empty(shape, device="meta").stride()
+            self._places.append((shape, strides, self.numel))
+            self.numel += numel + gap
 
     def gather(self, shards: Sequence[torch.Tensor], dtype: torch.dtype) -> comm.Pending:
         """Start to gather. The result is for `unpack`."""
-        flat = torch.cat([shard.reshape(-1) for shard in shards]).to(dtype)
+        if self._sharded and shards[0].dtype == dtype:
+            return comm.all_gather(shards, self._sizes, self._group)
+        flat = torch.cat([shard.flatten() for shard in shards]).to(dtype)
         if self._sharded:
             return comm.all_gather(flat, self._sizes, self._group)
         return comm.Pending([], lambda: flat)
@@ -57,9 +64,7 @@ class Packing:
 
     def views(self, buffer: torch.Tensor) -> list[torch.Tensor]:
         """Each whole parameter in `buffer`."""
-        spans = [n for pair in zip(self._numels, self._gaps, strict=True) for n in pair]
-        pieces = buffer.split_with_sizes(spans)[::2]
-        return [piece.view(shape) for piece, shape in zip(pieces, self._shapes, strict=True)]
+        return [buffer.as_strided(*place) for place in self._places]
 
     def pack_gradients(
         self, gradients: Sequence[torch.Tensor | None], dtype: torch.dtype, device: torch.device
@@ -75,8 +80,9 @@ class Packing:
             if gradient is None:
                 flags[index] = 0
                 gradient = flags.new_zeros(sum(counts))
-            columns.append(gradient.reshape(-1).to(dtype).split_with_sizes(counts))
-        return torch.cat([piece for row in zip(*columns, strict=True) for piece in (*row, flags)])
+            columns.append(gradient.flatten().split_with_sizes(counts))
+        pieces = [piece for row in zip(*columns, strict=True) for piece in (*row, flags)]
+        return torch.cat(pieces).to(dtype)
 
     def reduce(self, packed: torch.Tensor) -> comm.Pending:
         """Start to sum over the ranks, using `packed` up. The result is for `split_gradients`."""

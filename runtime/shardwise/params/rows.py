@@ -34,3 +34,16 @@ class RowLayout(Layout):
         if self.options.sharded and not self.shape:
             return whole.view(1)[: box is not None]
         return whole if box is None else box.of(whole)
+
+
+def reshape_in_place(parameter: torch.Tensor, value: torch.Tensor) -> None:
+    """Give a parameter new values of another shape, and no gradient.
+
+    The object stays the same, so that ties and an optimiser made earlier still hold.
+    """
+    parameter.grad = None
+    # While any graph through a leaf is alive, autograd expects gradients of the shape that it had
+    # then. A change of dtype makes it look again.
+    other = torch.float16 if parameter.dtype == torch.float32 else torch.float32
+    parameter.data = parameter.new_empty(0, dtype=other)
+    parameter.data = value

@@ -15,7 +15,7 @@ from shardwise.params import slots
 from shardwise.params.bucket import Bucket
 from shardwise.params.offload import Uploader, to_rest
 from shardwise.params.options import Options
-from shardwise.params.rows import RowLayout
+from shardwise.params.rows import RowLayout, reshape_in_place
 from shardwise.params.torch_private import parameter_table
 from shardwise.params.unit import Unit, all_units, own_units
 from shardwise.state import layout_of, set_layout
@@ -98,9 +98,7 @@ def _own_parameters(module: nn.Module) -> dict[str, torch.Tensor]:
 def _cut(parameter: torch.Tensor, options: Options) -> None:
     layout = RowLayout.of(tuple(parameter.shape), options)
     shard = to_rest(layout.shard(_from_rank0(parameter, options)), options, copy=True)
-    # The object stays the same, so that ties and an optimiser made earlier still hold.
-    parameter.grad = None
-    parameter.data = shard
+    reshape_in_place(parameter, shard)
     set_layout(parameter, layout)
 
 
@@ -126,8 +124,10 @@ def _make_units(module: nn.Module, members: list[nn.Module], options: Options) -
             kinds[slot.parameter.dtype, mixed and exempt].append(slot)
     exact = dataclasses.replace(options, param_dtype=None, reduce_dtype=None)
     buckets = [Bucket(held, exact if exempt else options) for (_, exempt), held in kinds.items()]
-    for bucket in buckets or [None]:
+    for bucket in buckets:
         Unit(module, bucket, options.param_dtype)
+    if not buckets:
+        Unit(module, None, options.param_dtype)
 
     outermost, *inner = all_units(module)
     outermost.inner = inner

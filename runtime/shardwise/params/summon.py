@@ -11,6 +11,7 @@ from torch import nn
 from shardwise import comm
 from shardwise.params.bucket import Bucket, row_layout
 from shardwise.params.offload import to_rest
+from shardwise.params.rows import reshape_in_place
 from shardwise.params.shard import unit_members
 from shardwise.params.slots import Slot, slots_of
 from shardwise.params.torch_private import in_backward
@@ -133,8 +134,7 @@ def _wholes(
 
 
 def _become(parameter: nn.Parameter, value: torch.Tensor, grad: torch.Tensor | None) -> None:
-    parameter.grad = None
-    parameter.data = value
+    reshape_in_place(parameter, value)
     parameter.grad = grad
 
 

@@ -8,7 +8,7 @@ from typing import Any, NoReturn
 import torch
 from torch import nn
 
-from shardwise.params.backward import Backward
+from shardwise.params.backward import Backward, Node
 from shardwise.params.bucket import Bucket, row_layout
 from shardwise.params.forward import Forward
 from shardwise.params.full import full_params
@@ -134,7 +134,7 @@ def no_sync(module: nn.Module) -> Iterator[None]:
             reducer.deferring -= 1
 
 
-class _Summoned(torch.autograd.Function):
+class _Summoned(Node):
     @staticmethod
     def forward(ctx: Any, parameter: torch.Tensor) -> torch.Tensor:
         return parameter.detach()

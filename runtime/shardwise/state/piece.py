@@ -6,7 +6,7 @@ subclass with the methods of its private `_Checkpointable` protocol, made by the
 """
 
 import copy
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 
@@ -21,7 +21,7 @@ class Piece(torch.Tensor):
     """
 
     _box: Box | None
-    _values: torch.Tensor | None
+    _held: torch.Tensor | None
     _writes: bool
 
     @staticmethod
@@ -34,21 +34,29 @@ class Piece(torch.Tensor):
         writes: bool,
     ) -> "Piece":
         """`values` is None for a blank. Of the ranks that hold one box, only one `writes`."""
-        piece = torch.Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device="cpu")
-        piece._box, piece._values, piece._writes = box, values, writes
+        piece = torch.Tensor._make_wrapper_subclass(
+            cls, shape, dtype=dtype, device=torch.device("cpu")
+        )
+        piece._box, piece._held, piece._writes = box, values, writes
         return piece
 
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        _refuse(func)
+        if func is torch.ops.aten.new_empty.default:
+            # `async_save` copies a subclass by making an empty one and copying its attributes.
+            return Piece(tuple(args[1]), args[0].dtype, None, None, writes=False)
+        raise RuntimeError(
+            f"{func} cannot run on a value of sharded_state_dict, which is only for "
+            "torch.distributed.checkpoint. Use full_state_dict for plain tensors."
+        )
 
-    def __repr__(self, *, tensor_contents: object = None) -> str:
+    def __repr__(self) -> str:  # type: ignore[override]
         return f"Piece({self.dtype}{list(self.shape)}, {self._box})"
 
     def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
-        return Piece, (tuple(self.shape), self.dtype, self._box, self._values, self._writes)
+        return Piece, (tuple(self.shape), self.dtype, self._box, self._held, self._writes)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Piece":
         return Piece(*copy.deepcopy(self.__reduce_ex__(None)[1], memo))
@@ -60,7 +68,7 @@ class Piece(torch.Tensor):
 
         if not self._writes:
             return []
-        if self._values is None:
+        if self._held is None:
             index = metadata.MetadataIndex(fqn)
             return [planner.WriteItem(index, planner.WriteItemType.BYTE_IO)]
         (chunk,) = self.__create_chunk_list__()
@@ -78,18 +86,11 @@ class Piece(torch.Tensor):
 
     def __get_tensor_shard__(self, index: Any) -> torch.Tensor | None:
         # Only a read of values, and not the write of a blank, names an offset.
-        if self._values is None and self._box is not None and index.offset is not None:
-            self._values = torch.zeros(self._box.sizes, dtype=self.dtype, device="cpu")
-        return self._values
+        if self._held is None and self._box is not None and index.offset is not None:
+            self._held = torch.zeros(self._box.sizes, dtype=self.dtype, device="cpu")
+        return self._held
 
 
 def held(piece: Piece) -> tuple[Box | None, torch.Tensor | None]:
     """The piece's box, and its values if it has any."""
-    return piece._box, piece._values
-
-
-def _refuse(operation: object) -> NoReturn:
-    raise TypeError(
-        f"{operation} cannot run on a value of sharded_state_dict, which is only for "
-        "torch.distributed.checkpoint. Use full_state_dict for plain tensors."
-    )
+    return piece._box, piece._held

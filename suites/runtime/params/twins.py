@@ -1,0 +1,91 @@
+"""The oracle: a sharded model beside the unsharded one, which sees every rank's batch."""
+
+import copy
+import itertools
+
+import torch
+import torch.distributed as dist
+from torch import nn
+
+import shardwise as sw
+
+STRATEGIES = ["full_shard", "shard_grad_op", "no_shard"]
+
+
+def mlp(*widths):
+    layers = [nn.Linear(a, b) for a, b in itertools.pairwise(widths)]
+    return nn.Sequential(*(nn.Sequential(layer, nn.Tanh()) for layer in layers))
+
+
+def squares(model, inputs, rank):
+    return model(inputs).square().mean()
+
+
+def my_rows(whole, strategy="full_shard"):
+    """This rank's shard, by `torch.chunk`."""
+    if strategy == "no_shard":
+        return whole
+    whole = torch.atleast_1d(whole)
+    chunks = whole.chunk(dist.get_world_size())
+    return chunks[dist.get_rank()] if dist.get_rank() < len(chunks) else whole[:0]
+
+
+class Twins:
+    """`units` names the inner modules to shard, in order; the root is sharded last."""
+
+    def __init__(self, build, units=(), *, width=4, loss=squares, **options):
+        torch.manual_seed(0)
+        self.plain = build()
+        self.model = copy.deepcopy(self.plain)
+        self.strategy = options.get("strategy", "full_shard")
+        self.device = options.get("device", "cpu")
+        self.width, self.loss, self.batches = width, loss, 0
+        for name in (*units, ""):
+            sw.shard_module(self.model.get_submodule(name), **options)
+
+    def batch(self, rank):
+        generator = torch.Generator().manual_seed(1000 * self.batches + rank)
+        return torch.randn(3, self.width, generator=generator)
+
+    def backward(self):
+        """One backward of each model, on new batches."""
+        self.batches += 1
+        rank, ranks = dist.get_rank(), dist.get_world_size()
+        losses = [self.loss(self.plain, self.batch(r), r) for r in range(ranks)]
+        if (mean := sum(losses) / ranks).requires_grad:
+            mean.backward()
+        loss = self.loss(self.model, self.batch(rank).to(self.device), rank)
+        torch.testing.assert_close(loss.cpu(), losses[rank])
+        loss.backward()
+
+    def pairs(self):
+        ours, theirs = dict(self.model.named_parameters()), dict(self.plain.named_parameters())
+        assert list(ours) == list(theirs)
+        return [(name, ours[name], theirs[name]) for name in ours]
+
+    def check(self):
+        """Shards and their gradients are those of the unsharded model."""
+        for name, shard, whole in self.pairs():
+            assert type(shard) is nn.Parameter
+            self._compare(name, shard, whole)
+            assert (shard.grad is None) == (whole.grad is None), name
+            if whole.grad is not None:
+                assert shard.grad.device == shard.device
+                self._compare(f"gradient of {name}", shard.grad, whole.grad.to_dense())
+
+    def train(self, steps=2):
+        optimizers = [
+            torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9, weight_decay=0.1)
+            for model in (self.model, self.plain)
+        ]
+        for _ in range(steps):
+            self.backward()
+            self.check()
+            for optimizer in optimizers:
+                optimizer.step()
+                optimizer.zero_grad()
+        self.check()
+
+    def _compare(self, label, shard, whole):
+        expected = my_rows(whole.detach(), self.strategy)
+        torch.testing.assert_close(shard.detach().cpu(), expected, msg=lambda m: f"{label}: {m}")
