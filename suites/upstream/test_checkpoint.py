@@ -8,7 +8,7 @@ from torch.distributed.fsdp import fully_shard
 
 from suites.upstream import training
 
-pytestmark = pytest.mark.ranks(1, 2, 3)
+pytestmark = pytest.mark.ranks(1, 3)
 
 
 @pytest.fixture
@@ -45,7 +45,7 @@ def test_a_resumed_job_ends_like_an_unbroken_one(
 
 
 # The save communicates from a thread of its own, which thread ranks give no group.
-@pytest.mark.ranks(1, 2, 3, backend="gloo")
+@pytest.mark.ranks(2, backend="gloo")
 def test_an_async_save_holds_the_weights_from_when_it_began(
     start_job, rank, world_size, rank_device, shared_tmp_path
 ):

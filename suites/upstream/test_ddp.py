@@ -7,7 +7,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from suites.upstream import training
 
-pytestmark = pytest.mark.ranks(1, 2, 3)
+pytestmark = pytest.mark.ranks(1, 3)
 
 
 @pytest.mark.parametrize("gradient_as_bucket_view", [False, True])

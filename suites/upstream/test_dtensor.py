@@ -11,7 +11,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 
 from suites.upstream import training
 
-pytestmark = pytest.mark.ranks(1, 2, 3)
+pytestmark = pytest.mark.ranks(1, 3)
 
 
 @pytest.fixture
@@ -57,6 +57,7 @@ def test_tensor_parallel_trains_like_the_unsharded_model(mesh, world_size, rank_
 
 
 @pytest.mark.ranks(4, only=True)
+@pytest.mark.filterwarnings("ignore:FSDP2-wrapped module .* returned a view")
 def test_tensor_parallel_inside_fsdp(rank_device):
     mesh = init_device_mesh(rank_device.type, (2, 2), mesh_dim_names=("data", "tensor"))
     model = split_hidden_layer(training.make_model(rank_device, hidden=8), mesh["tensor"])

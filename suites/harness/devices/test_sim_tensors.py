@@ -171,6 +171,7 @@ def test_compiled_code_agrees_with_the_cpu(rank_device):
     assert_on_device_and_equal(moved.grad, plain.grad, rank_device)
 
 
+@pytest.mark.filterwarnings("ignore:Sparse CSR tensor support is in beta")
 def test_what_a_gpu_has_and_sim_lacks_is_harmless_or_says_so(rank_device):
     stream = torch.sim.Stream()
     with torch.sim.stream(stream):
