@@ -14,10 +14,13 @@ from rankwise.launch.forking import python_command
 from rankwise.plugin import pytest_internals
 
 # Set as the session has them, these would start workers, select by the cache, or touch its files.
-_NEUTRAL = {
+_NEUTRAL: dict[str, object] = {
     **dict.fromkeys(("numprocesses", "xmlpath", "basetemp", "log_file", "debug", "pastebin")),
     **dict.fromkeys(("lf", "failedfirst", "newfirst", "cacheclear", "stepwise", "usepdb"), False),
-    "dist": "no", "tx": [], "cov_append": True, "continue_on_collection_errors": True,
+    "dist": "no",
+    "tx": [],
+    "cov_append": True,
+    "continue_on_collection_errors": True,
 }
 
 

@@ -35,7 +35,7 @@ class Plan:
 
 def plan_of(item: pytest.Item) -> Plan | None:
     callspec = getattr(item, "callspec", None)
-    plan = callspec.params.get(_PARAMETER) if callspec else None
+    plan = callspec.params.get(_PARAMETER) if callspec else getattr(item, "rank_plan", None)
     return plan if isinstance(plan, Plan) else None
 
 

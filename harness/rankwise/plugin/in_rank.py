@@ -10,7 +10,7 @@ import pytest
 
 from rankwise.plugin import once, pytest_internals, reports
 from rankwise.plugin.fixtures import SHARED_FOLDER
-from rankwise.plugin.tasks import LeaveScopes, RunItem, SubtestEnded, Warned, address_of
+from rankwise.plugin.tasks import EXTRA, LeaveScopes, RunItem, SubtestEnded, Warned, address_of
 from rankwise.rank.context import Rank, this_rank
 from rankwise.rank.frames import describe
 from rankwise.rank.messages import Layout
@@ -73,6 +73,7 @@ class ItemRunner:
         self._config.stash[SHARED_FOLDER] = (
             task.no_shared_folder or shared or "shared_tmp_path needs pytest's tmpdir plugin."
         )
+        self._config.stash[EXTRA] = task.extra
         if task.folder and rank.number not in self._started:
             own = task.folder.with_name(f"{task.folder.name}-rank{rank.number}")
             pytest_internals.use_own_temp(self._config, own)

@@ -61,16 +61,21 @@ def merged_report(
     item: pytest.Item,
     supervisor: Supervisor,
     call: pytest.CallInfo[None],
+    phase: Phase,
     finding: Finding | None,
     closing: str,
 ) -> pytest.TestReport:
-    packed = list(_reports_of(supervisor, call.when).values())
+    by_rank = _reports_of(supervisor, phase)
+    packed = list(by_rank.values())
     for data in packed:
         for name, value in data["user_properties"]:
             if (name, value) not in item.user_properties:
                 item.user_properties.append((name, value))
     if finding is None:
-        chosen = max(packed, key=lambda data: _SEVERITY.index(data["outcome"]), default={})
+        # A rank that did not pass here only felt the effects of an earlier phase's failure.
+        ranks = supervisor.judge.ranks
+        clean = (data for r, data in by_rank.items() if ranks[r].ended[phase].outcome == "passed")
+        chosen = max(clean, key=lambda data: _SEVERITY.index(data["outcome"]), default={})
     else:
         chosen = (finding.end and reports.unpack(finding.end.payload)) or {"outcome": "failed"}
     blank: pytest.CallInfo[None] = pytest.CallInfo.from_call(lambda: None, call.when)

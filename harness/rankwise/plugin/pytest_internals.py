@@ -142,7 +142,7 @@ def capture_suspended(manager: Any) -> Iterator[None]:
 
 def divert_hooks(config: pytest.Config, handlers: Mapping[str, Callable[..., None]]) -> None:
     """Call these instead of every implementation: a rank must not write the session's reports."""
-    manager = config.pluginmanager
+    manager: Any = config.pluginmanager
     call_all = manager._inner_hookexec
 
     def call(name: str, methods: Any, arguments: Mapping[str, object], first: bool) -> Any:

@@ -110,7 +110,7 @@ class RankedRun:
             command = reproduce.command(self.item, self.plan, self._seed)
             closing = paragraphs(self._circumstances(), f"reproduce: {command}")
             merging.note_failure(self.item, finding, command)
-        return merging.merged_report(self.item, self.supervisor, call, finding, closing)
+        return merging.merged_report(self.item, self.supervisor, call, phase, finding, closing)
 
     def rank_to_debug(self, blamed: Sequence[int]) -> int | None:
         """The first blamed rank that has a frame to show, or else one that waits for it."""
@@ -132,7 +132,9 @@ class RankedRun:
         if self.supervisor:
             self.supervisor.close()
 
-    def _start(self, values: dict[once.Key, bytes], wide: dict[once.Key, bytes]) -> Supervisor:
+    def _start(
+        self, values: dict[once.Key, bytes], wide: dict[once.Key, bytes], extra: object = None
+    ) -> Supervisor:
         __tracebackhide__ = True
         plan, crews, chosen = self.plan, self._session.crews, self._options
         layout = Layout(plan.size, plan.backend, plan.device, plan.grouped)
@@ -145,7 +147,12 @@ class RankedRun:
             keep_for = address_of(self._nextitem) if chosen.reuse and self._nextitem else None
             folder = self._session.new_folder(self.item)
             task = RunItem(
-                address_of(self.item), keep_for, values, folder, crews.source.no_shared_folder
+                address_of(self.item),
+                keep_for,
+                values,
+                folder,
+                crews.source.no_shared_folder,
+                extra,
             )
             trace = Trace(_trace_file(chosen.trace, self.item), plan.size) if chosen.trace else None
             output, terminal = self._session.new_output(), self._session.terminal
@@ -167,7 +174,7 @@ class RankedRun:
     def _part_with(
         self, supervisor: Supervisor, nextitem: pytest.Item | None
     ) -> list[Verdict | None]:
-        """Keep the ranks for the next test, or end them. Returns any fault in their last teardown."""
+        """Keep the ranks for the next test, or end them. Returns any fault in ending them."""
         hire, crews = self._hire, self._session.crews
         faults = []
         if hire and self._options.reuse and all(p.finished for p in supervisor.judge.ranks):

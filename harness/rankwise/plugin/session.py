@@ -72,7 +72,8 @@ class RankedSession:
         plan = plan_of(item)
         if plan is None or not isinstance(item, pytest.Function):
             return (yield)
-        run = self._runs[item] = RankedRun(self, item, plan, nextitem)
+        make_run = getattr(item, "rank_run", RankedRun)  # an adopted test brings its own
+        run = self._runs[item] = make_run(self, item, plan, nextitem)
         stand_ins = {"setup": run.setup, "runtest": run.call, "teardown": lambda: None}
         vars(item).update(stand_ins)
         try:

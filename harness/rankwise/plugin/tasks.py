@@ -20,6 +20,10 @@ class RunItem(NamedTuple):
     once: dict[tuple[str, str], bytes]
     folder: Path | None  # the start of the names of this run's temporary folders
     no_shared_folder: str = ""  # why the ranks cannot share one, if they cannot
+    extra: object = None  # for an item that runs in a way of its own
+
+
+EXTRA = pytest.StashKey[object]()  # where such an item finds it, in the config's stash
 
 
 class LeaveScopes(NamedTuple):

@@ -114,7 +114,8 @@ class ThreadState:
 
     def enter(self, rank: int) -> None:
         if rank in self._items:
-            item, item.__dict__ = self._items[rank]
+            item, state = self._items[rank]
+            item.__dict__ = state
         pytest_internals.swap_assertion_hooks(self._assertion_hooks.get(rank, (None, None, None)))
         for put, holder, key, value in reversed(self._lifted.pop(rank, ())):
             put(holder, key, value)

@@ -13,7 +13,7 @@ from rankwise.verdict.operation import Op, Operation
 
 Reader = Callable[..., tuple[Any, Operation]]
 
-_REDUCE_OPS = {int(kind): name for name, kind in dist.ReduceOp.RedOpType.__members__.items()}
+_REDUCE_OPS = {kind.value: name for name, kind in dist.ReduceOp.RedOpType.__members__.items()}
 
 
 def _name(reduce_op: Any) -> str:

@@ -69,7 +69,7 @@ class Runner(Protocol):
     """Runs tasks in a host. It is made before the fork, so each host has its own copy."""
 
     def prepare(self, layout: Layout) -> "Sequence[RankState]":
-        """Get a new host ready, and give the state that thread ranks must each have their own of."""
+        """Get a new host ready, and give the state that each thread rank needs its own of."""
 
     def run(self, rank: Rank, task: Any) -> None:
         """Run a task, and end its phases: the call only if the setup passed."""

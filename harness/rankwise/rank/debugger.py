@@ -4,7 +4,7 @@ import pdb
 import sys
 from collections.abc import Callable
 from types import FrameType, TracebackType
-from typing import Any
+from typing import IO, Any, cast
 
 from rankwise.rank.frames import Origin, origin, outwards
 from rankwise.rank.messages import Message, Prompt, Resumed
@@ -38,8 +38,9 @@ class Debugger(pdb.Pdb):
     def __init__(
         self, rank: int, send: Callable[[Message], None], read_line: Callable[[], str]
     ) -> None:
-        self._console: Any = _Console(send, read_line)
-        super().__init__(stdin=self._console, stdout=self._console, nosigint=True)
+        self._console = _Console(send, read_line)
+        stream = cast(IO[str], self._console)
+        super().__init__(stdin=stream, stdout=stream, nosigint=True)
         self.prompt = f"(Pdb rank {rank}) "
 
     def stop_at_caller(self, *, header: str | None = None) -> None:

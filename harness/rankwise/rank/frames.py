@@ -94,7 +94,7 @@ def line_at(place: Place) -> Line:
 
 def stack_of(places: Iterable[Place]) -> Stack:
     """The test's part of a stack that is given innermost first."""
-    lines = []
+    lines: list[Line] = []
     for place in places:
         kind = origin(place[0])
         if kind is Origin.ENTRY and (lines or place[0].startswith(_OURS)):

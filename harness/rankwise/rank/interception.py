@@ -93,8 +93,8 @@ class Interceptor:
             first: Any = tensors[0] if tensors else args[0]
             if observer is None or (isinstance(first, torch.Tensor) and first.is_meta):
                 return op.redispatch(keyset & BELOW_BACKEND_SELECT, *args)
-            queued = self._nccl and bool(tensors) and first.is_cuda
-            ticket = observer.enter(torch_internals.unbox_group(boxed_group), operation, queued)
+            stream = _current_stream() if self._nccl and tensors and first.is_cuda else None
+            ticket = observer.enter(torch_internals.unbox_group(boxed_group), operation, stream)
             if ticket == UNOBSERVED:
                 return op.redispatch(keyset & BELOW_BACKEND_SELECT, *args)
             for_python = self._note_caller(observer, sys._getframe().f_back, ticket, operation)
@@ -108,6 +108,9 @@ class Interceptor:
             work = torch_internals.unbox_work(boxed) if for_python and boxed is not None else None
             if work is None:
                 observer.claimed(ticket)
+                # NCCL returns no work for a blocking collective, nor for a message in a batch.
+                if stream is not None and for_python and operation.op not in ("send", "recv"):
+                    observer.fence(ticket, stream)
             else:
                 self._tickets[work] = ticket
                 self._handing_over[threading.get_ident()] = work
@@ -178,6 +181,8 @@ class Interceptor:
     ) -> Any:
         with observer.waiting(ticket, timed=any((*args, *kwargs.values()))):
             result = wait(work, *args, **kwargs)
+        if self._nccl and isinstance(work, dist.Work):
+            observer.fence(ticket, _current_stream())
         if observer.receives_from_any(ticket):
             observer.received(ticket, torch_internals.source_of(work))
         return result
@@ -193,6 +198,10 @@ class Interceptor:
         self._tickets[future] = ticket
         self._wait_at_end_of_backward(observer, ticket)  # as DDP does for a comm hook's future
         return future
+
+
+def _current_stream() -> int:
+    return int(torch.cuda.current_stream().cuda_stream)
 
 
 # Callers of C++ code that keeps the work to itself. Holding it here would keep its tensors alive.

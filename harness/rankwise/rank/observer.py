@@ -14,7 +14,7 @@ from rankwise.rank import torch_internals
 from rankwise.rank.channel import encode
 from rankwise.rank.frames import Origin, Place, describe, find_site, line_at, origin, outwards
 from rankwise.rank.messages import Span
-from rankwise.verdict.events import Entered, Received, Unobservable, Withdrawn
+from rankwise.verdict.events import Entered, Fenced, Received, Unobservable, Withdrawn
 from rankwise.verdict.operation import Operation
 from rankwise.verdict.signature import Group, signature_of
 
@@ -38,10 +38,10 @@ class _Origin(NamedTuple):
 
 @lru_cache(maxsize=4096)
 def _prepare(group: Group, key: tuple[Any, ...], site: Place) -> tuple[Entered, bytes]:
-    op, inputs, outputs, *rest, queued = key
+    op, inputs, outputs, *rest, stream = key
     shapes = ([_Shape(*pair) for pair in side] for side in (inputs, outputs))
     signature = signature_of(Operation._make([op, *shapes, *rest]), group.members)
-    entered = Entered(group, signature, line_at(site), queued=queued)
+    entered = Entered(group, signature, line_at(site), stream=stream)
     return entered, encode(entered)
 
 
@@ -51,6 +51,8 @@ class Observer:
     def __init__(self, rank: int, size: int, write: Callable[[bytes], None]) -> None:
         self.lock = threading.RLock()  # keeps tickets and statuses in the order they are sent
         self.recorders: list[list[Entered]] = []
+        # Says whether the test expects the call at hand to fail, which ends the checking.
+        self.expects_failure: Callable[[], bool] | None = None
         self._rank, self._size, self._write = rank, size, write
         self._groups: WeakKeyDictionary[Any, Group] = WeakKeyDictionary()
         self._worlds = 0
@@ -83,10 +85,12 @@ class Observer:
     def follow(self, process_group: object, group: Group) -> None:
         self._groups[process_group] = group
 
-    def enter(self, group: Any, operation: Operation, queued: bool = False) -> int:
+    def enter(self, group: Any, operation: Operation, stream: int | None = None) -> int:
         known = group if isinstance(group, Group) else self._groups.get(group)
         if known is None and (known := self._adopt(group)) is None:
             return UNOBSERVED
+        if self.expects_failure:
+            self._excuse()
         caller = sys._getframe(1)
         while origin(caller.f_code.co_filename) is Origin.OURS and caller.f_back:
             caller = caller.f_back
@@ -98,7 +102,7 @@ class Observer:
                 op,
                 tuple([(tensor.dtype, tensor.shape) for tensor in inputs]),
                 tuple([(tensor.dtype, tensor.shape) for tensor in outputs]),
-                *(reduce_op, root, peer, tag, tuple(sends), tuple(receives), queued),
+                *(reduce_op, root, peer, tag, tuple(sends), tuple(receives), stream),
             ),
             site,
         )
@@ -124,7 +128,12 @@ class Observer:
         self.claimed(ticket)
         self._write(encode(Withdrawn(ticket)))
 
+    def fence(self, ticket: int, stream: int) -> None:
+        self._write(encode(Fenced(ticket, stream)))
+
     def waiting(self, ticket: int, *, timed: bool = False) -> "_Wait":
+        if self.expects_failure and ticket != UNOBSERVED:
+            self._excuse()
         self.claimed(ticket)
         return _Wait(self, () if timed or ticket == UNOBSERVED else (ticket,))
 
@@ -172,6 +181,11 @@ class Observer:
     @property
     def left_work(self) -> bool:
         return bool(self._unwaited or self._waits or self._renumbered)
+
+    def _excuse(self) -> None:
+        if (expects_failure := self.expects_failure) and expects_failure():
+            self.expects_failure = None
+            self._write(encode(Unobservable()))
 
     def _adopt(self, process_group: Any) -> Group | None:
         """Follow a group that was made some other way, such as `split_group`."""

@@ -19,7 +19,8 @@ class ThreadHost(Host):
         self._turns = [encode(Turn(number)) for number in self.ranks]
         self._unfinished = 0
         self._released = False
-        states = [self, stdio.Descriptors(), *self.runner.prepare(self.placement.layout)]
+        states: list[fake.RankState] = [self, stdio.Descriptors()]
+        states += self.runner.prepare(self.placement.layout)
         observers = [rank.observer for rank in self.ranks.values()]
         self._world = fake.ThreadWorld(len(self.ranks), observers, states)
         os.register_at_fork(after_in_child=self.disown)

@@ -31,7 +31,14 @@ class Entered(NamedTuple):
     signature: Signature
     site: Line
     handling: str = ""  # the traceback of the exception that the rank was handling, if any
-    queued: bool = False  # the device keeps its order, while the rank runs ahead (NCCL)
+    stream: int | None = None  # the CUDA stream, if it is NCCL's and so does not block the rank
+
+
+class Fenced(NamedTuple):
+    """A CUDA stream now waits for a call."""
+
+    ticket: int
+    stream: int
 
 
 class Withdrawn(NamedTuple):
@@ -90,6 +97,7 @@ class Exited(NamedTuple):
 
 Event = (
     Entered
+    | Fenced
     | Withdrawn
     | Received
     | Unobservable

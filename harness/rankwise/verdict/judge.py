@@ -11,6 +11,7 @@ from rankwise.verdict.events import (
     Entered,
     Event,
     Exited,
+    Fenced,
     Finished,
     PhaseEnded,
     Received,
@@ -21,6 +22,7 @@ from rankwise.verdict.events import (
 )
 from rankwise.verdict.ledger import Ledger
 from rankwise.verdict.progress import Progress, lost_peer
+from rankwise.verdict.streams import Streams
 from rankwise.verdict.stuck import Standstill, find_standstill, is_lost
 from rankwise.verdict.verdicts import Verdict
 
@@ -45,6 +47,7 @@ class Judge:
     def __init__(self, size: int, check: bool = True) -> None:
         self.ranks = [Progress() for _ in range(size)]
         self.ledger = Ledger(size)
+        self._streams = Streams(self.ledger)
         self._check = check
         self._stalled = False
         self._outcomes: set[str] = set()
@@ -56,7 +59,9 @@ class Judge:
         progress = self.ranks[rank]
         if isinstance(event, Entered):
             progress.status, progress.last_site = None, event.site
-            self.ledger.enter(rank, progress.phase, event)
+            meeting = self.ledger.enter(rank, progress.phase, event)
+            if event.stream is not None:
+                self._streams.issue(rank, event.stream, meeting)
             return
         match event:
             case Status():
@@ -66,6 +71,8 @@ class Judge:
             case Stalled(released):
                 self._stalled |= released == (self._cleaning is not None)
                 return
+            case Fenced(ticket, stream):
+                self._streams.fence(rank, stream, ticket)
             case Withdrawn(ticket):
                 self.ledger.withdraw(rank, ticket)
             case Received(ticket, source):
@@ -99,7 +106,8 @@ class Judge:
     @property
     def wants_statuses(self) -> bool:
         """Whether knowing who waits for what could lead to a ruling."""
-        return bool(self.ledger or self._crashed or self._outcomes - {"passed"})
+        troubled = self._crashed or self._streams.ring or self._outcomes - {"passed"}
+        return bool(self.ledger or troubled)
 
     def standstill(self) -> Standstill:
         return find_standstill(self.ranks, self.ledger)
@@ -166,7 +174,14 @@ class Judge:
         return verdicts.error(only_teardown, failures, Standstill(frozenset(), {}, {}))
 
     def _settled(self, ranks: range | list[int], standstill: Standstill) -> bool:
-        return self._stalled or all(self.ranks[r].parked or r in standstill.still for r in ranks)
+        def is_settled(rank: int) -> bool:
+            if self.ranks[rank].parked or rank in standstill.still:
+                return True
+            pending = self.ledger.pending(rank).values()
+            needs = (self.ledger.need(m) for m in self._streams.held_by(rank) if m in pending)
+            return any(need and is_lost(need, standstill.still) for need in needs)
+
+        return self._stalled or all(map(is_settled, ranks))
 
     def _failures(self, outcome: str) -> dict[int, PhaseEnded]:
         ends = ((rank, progress.failure(outcome)) for rank, progress in enumerate(self.ranks))
@@ -196,6 +211,8 @@ class Judge:
 
     def _find_deadlock(self, standstill: Standstill) -> Verdict | None:
         gone = {r for r in standstill.still if self.ranks[r].finished and r not in standstill.waits}
+        if self._streams.ring:
+            return verdicts.ring(self.ranks, self._streams.ring)
         if gone:
             leftovers = self.ledger.leftovers()
             lost = {meeting: need for meeting, need in leftovers.items() if is_lost(need, gone)}

@@ -18,7 +18,7 @@ class Call(NamedTuple):
     entered: Entered
 
 
-@dataclass(eq=False, slots=True)
+@dataclass(eq=False, slots=True, weakref_slot=True)
 class Meeting:
     """The calls that belong together: one position in a group's order, or a send and its recv."""
 
@@ -76,13 +76,12 @@ class Ledger:
         """Whether any call is unmatched or disputed."""
         return bool(self._collectives or self._mailboxes or self.disputed)
 
-    def enter(self, rank: int, phase: Phase, entered: Entered) -> None:
+    def enter(self, rank: int, phase: Phase, entered: Entered) -> Meeting:
         call = Call(rank, self._tickets[rank], phase, entered)
         self._tickets[rank] += 1
-        if entered.signature.op in ("send", "recv"):
-            self._latest[rank] = self._post(call)
-        else:
-            self._latest[rank] = self._arrive(call)
+        place = self._post if entered.signature.op in ("send", "recv") else self._arrive
+        meeting = self._latest[rank] = place(call)
+        return meeting
 
     def withdraw(self, rank: int, ticket: int) -> None:
         meeting = self._latest[rank]

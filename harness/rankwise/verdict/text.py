@@ -1,11 +1,12 @@
 """The pieces that reports are laid out from."""
 
 import textwrap
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from itertools import groupby
 from typing import TypeVar
 
 Said = TypeVar("Said", bound=Hashable)
+Cells = TypeVar("Cells", bound=tuple[str, ...])
 
 # However many ranks there are, a report shows this many variants of a thing, and counts the rest.
 MOST_VARIANTS = 8
@@ -34,10 +35,10 @@ def fold(sayings: Iterable[tuple[int, Said]]) -> dict[Said, list[int]]:
     return groups
 
 
-def labelled_rows(groups: dict[tuple[str, ...], list[int]]) -> list[tuple[str, ...]]:
+def labelled_rows(groups: Mapping[Cells, list[int]]) -> list[tuple[str, ...]]:
     """A row for each group of ranks, and one last row for those that do not fit."""
     entries = list(groups.items())
-    rows = [(name_ranks(ranks), *cells) for cells, ranks in entries[:MOST_VARIANTS]]
+    rows: list[tuple[str, ...]] = [(name_ranks(r), *cells) for cells, r in entries[:MOST_VARIANTS]]
     if rest := [rank for _, ranks in entries[MOST_VARIANTS:] for rank in ranks]:
         rows.append((name_ranks(rest), f"({len(entries) - MOST_VARIANTS} more, not shown)"))
     return rows

@@ -140,6 +140,16 @@ def cycle(ranks: Ranks, standstill: Standstill) -> Verdict:
     return Verdict("deadlock", tuple(blamed), _phase(ranks, (c.phase for c in calls)), cause, body)
 
 
+def ring(ranks: Ranks, fences: Sequence[tuple[int, Meeting]]) -> Verdict:
+    """Calls on CUDA streams, each of which can start only when the next is done."""
+    calls = [meeting.calls[rank] for rank, meeting in fences]
+    rows = labelled_rows(fold((c.rank, (f"in {c.entered.group}", *_cells(c))) for c in calls))
+    blamed = tuple(sorted({call.rank for call in calls}))
+    cause = f"the CUDA streams of {name_ranks(blamed)} wait for each other"
+    phase = _phase(ranks, (call.phase for call in calls))
+    return Verdict("deadlock", blamed, phase, cause, "\n".join(table(rows)))
+
+
 def stall(ranks: Ranks, kind: Kind) -> Verdict:
     """Thread ranks that all wait, for something other than a call: a key in a store, say."""
     waiting = [rank for rank, progress in enumerate(ranks) if not progress.parked]
@@ -169,7 +179,7 @@ def timeout(ranks: Ranks, seconds: float) -> Verdict:
 
 def _phase(ranks: Ranks, phases: Iterable[Phase]) -> Phase:
     """The earliest phase, and never so late that a call that did not end would count as passed."""
-    phase = min(phases, key=PHASES.index, default="call")
+    phase = PHASES[min(map(PHASES.index, phases), default=1)]
     if phase == "teardown" and not all("call" in p.ended or p.phase == phase for p in ranks):
         return "call"
     return phase
