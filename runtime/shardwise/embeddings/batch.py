@@ -35,8 +35,8 @@ def split_by_feature(batch: JaggedBatch, rows: Mapping[str, int]) -> dict[str, B
         )
     keys = _checked_keys(batch.keys, rows)
     values = integers("values", batch.values)
-    lengths = _lengths_by_key(keys, integers("lengths", batch.lengths), len(values))
-    counts = _counts(keys, lengths, len(values))
+    lengths = _lengths_by_key(keys, integers("lengths", batch.lengths), values.numel())
+    counts = _counts(keys, lengths, values.numel())
     weights = _weights_by_key(batch.weights, counts)
     features = {}
     for index, (key, ids) in enumerate(zip(keys, values.split_with_sizes(counts), strict=True)):
@@ -55,7 +55,7 @@ def integers(what: str, given: object) -> Tensor:
 
 
 def check_range(owner: str, ids: Tensor, rows: int) -> None:
-    if not len(ids):
+    if not ids.numel():
         return
     low, high = map(int, ids.aminmax())
     if low < 0 or high >= rows:
@@ -94,7 +94,7 @@ def _checked_keys(keys: Sequence[str], features: Mapping[str, int]) -> list[str]
 
 
 def _lengths_by_key(keys: list[str], lengths: Tensor, total: int) -> Tensor:
-    samples, extra = divmod(len(lengths), len(keys))
+    samples, extra = divmod(lengths.numel(), len(keys))
     if extra:
         raise ValueError(
             f"lengths has {len(lengths)} entries, which the {len(keys)} keys {keys} cannot share "

@@ -6,6 +6,7 @@ tables it holds and whichever outputs its loss reads.
 
 import functools
 from collections.abc import Iterable, Mapping, Sequence
+from itertools import compress
 from typing import Any
 
 import torch
@@ -13,9 +14,11 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from shardwise.embeddings.gradients import id_weight_gradient, table_gradient
-from shardwise.embeddings.plan import Layout
 from shardwise.embeddings.pooling import Bags, join, weighted_sums
 from shardwise.embeddings.routes import Lane, Manifest, Routes, Weighting
+
+# Labels of pieces that travel beside the features', whose names have no dot.
+_LENGTHS, _READ = ".lengths", ".read"
 
 
 def look_up(
@@ -69,13 +72,10 @@ class _Step:
         self.routes, self.manifest, self.shares = routes, manifest, shares
         self.learns = Weighting.LEARNED in manifest.weighting.values()
         self.samples = manifest.samples[routes.rank]
-        self.dtypes = {
-            layout.table.name: shard.dtype
-            for layout, shard in zip(routes.layouts, shards, strict=True)
-        }
-        wide = functools.reduce(torch.promote_types, set(self.dtypes.values()))
+        self.dtypes = [shard.dtype for shard in shards]
+        wide = functools.reduce(torch.promote_types, set(self.dtypes))
         self.floats = shards[0].new_empty(0, dtype=wide)
-        self.asked: dict[str, Bags] = {}  # by table: all that the ranks want of this rank's shard
+        self.asked: dict[int, Bags] = {}  # all that the ranks want of each shard that is not empty
 
     def lanes(self, lanes: Iterable[Lane], least: Weighting) -> list[Lane]:
         return [lane for lane in lanes if self.manifest.weighting[lane[1]] >= least]
@@ -84,25 +84,20 @@ class _Step:
         routes = self.routes
         arrived = self._send_bags()
         answers: dict[Lane, Tensor] = {}
-        for layout, shard in zip(routes.layouts, shards, strict=True):
-            if lanes := self._lanes_into(layout):
-                first_row = layout.shards[routes.rank].rows.start
-                bags = _end_to_end([arrived[lane] for lane in lanes], first_row, shard)
-                self.asked[layout.table.name] = bags
-                sums = weighted_sums(shard.detach(), bags)
+        for index, lanes in enumerate(routes.into):
+            if lanes:
+                first_row = routes.layouts[index].shards[routes.rank].rows.start
+                bags = _end_to_end([arrived[lane] for lane in lanes], first_row, shards[index])
+                self.asked[index] = bags
+                sums = weighted_sums(shards[index].detach(), bags)
                 sizes = [self.manifest.samples[rank] for rank, _ in lanes]
                 answers.update(zip(lanes, sums.split_with_sizes(sizes), strict=True))
-        returned = routes.swap(
-            [(lane[0], answers[lane]) for lane in routes.inbound],
-            [(lane[0], (self.samples, len(routes.columns(*lane)))) for lane in routes.outbound],
-            self.floats,
-        )
-        parts = dict(zip(routes.outbound, returned, strict=True))
+        shapes = {lane: (self.samples, len(columns)) for lane, columns in routes.outbound.items()}
+        parts = routes.swap(answers, shapes, self.floats)
         return tuple(
-            join([parts[rank, feature] for rank in routes.holders[feature]], layout.sharding).to(
-                self.dtypes[layout.table.name]
-            )
-            for feature, layout in routes.features.items()
+            join([parts[r, feature] for r in routes.holders[feature]], layout.sharding).to(dtype)
+            for layout, dtype in zip(routes.layouts, self.dtypes, strict=True)
+            for feature in layout.table.features
         )
 
     def backward(
@@ -111,71 +106,54 @@ class _Step:
         """The gradients of the shards, then of the learned weights on each outbound lane."""
         routes = self.routes
         arrived, read = self._send_gradients(dict(zip(routes.features, grads, strict=True)))
+        # As in the unsharded model, an output that a loss did not read adds no rows, not even of
+        # zeros, and a table that none read has no gradient. Optimisers tell these apart.
+        read_by_any = {feature for _, feature in read}
         found: list[Tensor | None] = []
         answers: dict[Lane, Tensor] = {}
-        for index, layout in enumerate(routes.layouts):
-            table, lanes = layout.table, self._lanes_into(layout)
-            shape = layout.shards[routes.rank].shape
-            dtype = self.dtypes[table.name]
-            nothing = self.floats.new_empty(0, shape[1], dtype=dtype)
-            grad = torch.cat([nothing, *(arrived[lane] for lane in lanes)]).to(dtype)
-            bags = self.asked.get(table.name)
+        for index, (layout, lanes) in enumerate(zip(routes.layouts, routes.into, strict=True)):
+            shape, dtype = layout.shards[routes.rank].shape, self.dtypes[index]
             counts = [self.manifest.counts[lane] for lane in lanes]
-            if bags is not None and self.lanes(lanes, Weighting.LEARNED):
-                per_id = id_weight_gradient(shards[index], bags, grad)
-                answers.update(zip(lanes, per_id.split_with_sizes(counts), strict=True))
-            # As in the unsharded model, an output that a loss did not read adds no rows, not even
-            # of zeros, and a table that none read has no gradient. Optimisers tell these apart.
-            if needed[index] and any((r, f) in read for r in routes.ranks for f in table.features):
-                runs = [(lane in read, count) for lane, count in zip(lanes, counts, strict=True)]
+            if lanes:
+                grad = torch.cat([arrived[lane] for lane in lanes]).to(dtype)
+                if self.learns and self.lanes(lanes, Weighting.LEARNED):
+                    per_id = id_weight_gradient(shards[index], self.asked[index], grad)
+                    answers.update(zip(lanes, per_id.split_with_sizes(counts), strict=True))
                 grad /= len(routes.ranks)
-                found.append(table_gradient(shape, bags, grad, runs, table.sparse))
+            else:
+                grad = self.floats.new_empty(0, shape[1], dtype=dtype)
+            if needed[index] and not read_by_any.isdisjoint(layout.table.features):
+                runs = [(lane in read, count) for lane, count in zip(lanes, counts, strict=True)]
+                bags = self.asked.get(index)
+                found.append(table_gradient(shape, bags, grad, runs, layout.table.sparse))
             else:
                 found.append(None)
         if self.learns:
-            outbound = self.lanes(routes.outbound, Weighting.LEARNED)
-            returned = routes.swap(
-                [
-                    (lane[0], answers[lane])
-                    for lane in self.lanes(routes.inbound, Weighting.LEARNED)
-                ],
-                [(lane[0], (len(self.shares[lane].ids),)) for lane in outbound],
-                self.floats,
-            )
-            for (_, feature), per_id in zip(outbound, returned, strict=True):
-                found.append(per_id if (routes.rank, feature) in read else None)
+            found += self._return_id_gradients(answers, read)
         return found
 
-    def _lanes_into(self, layout: Layout) -> list[Lane]:
-        if not layout.shards[self.routes.rank].size:
-            return []
-        return [(rank, feature) for rank in self.routes.ranks for feature in layout.table.features]
-
     def _send_bags(self) -> dict[Lane, Bags]:
-        routes, samples, counts = self.routes, self.manifest.samples, self.manifest.counts
-        outbound = [(lane[0], self.shares[lane]) for lane in routes.outbound]
-        received = routes.swap(
-            [(rank, piece) for rank, bags in outbound for piece in (bags.ids, bags.lengths)],
-            [(r, (size,)) for r, f in routes.inbound for size in (counts[r, f], samples[r])],
-            self.floats.new_empty(0, dtype=torch.int64),
-        )
-        weights = self._send_weights() if any(self.manifest.weighting.values()) else {}
+        routes, manifest = self.routes, self.manifest
+        pieces, shapes = {}, {}
+        for lane, bags in self.shares.items():
+            pieces[lane], pieces[_lengths_of(lane)] = bags.ids, bags.lengths
+        for lane, count in manifest.counts.items():
+            shapes[lane], shapes[_lengths_of(lane)] = (count,), (manifest.samples[lane[0]],)
+        got = routes.swap(pieces, shapes, self.floats.long())
+        weights = self._send_weights() if any(manifest.weighting.values()) else {}
         return {
-            lane: Bags(ids, lengths, weights.get(lane))
-            for lane, ids, lengths in zip(
-                routes.inbound, received[::2], received[1::2], strict=True
-            )
+            lane: Bags(got[lane], got[_lengths_of(lane)], weights.get(lane))
+            for lane in routes.inbound
         }
 
     def _send_weights(self) -> dict[Lane, Tensor]:
         outbound = self.lanes(self.routes.outbound, Weighting.FIXED)
         inbound = self.lanes(self.routes.inbound, Weighting.FIXED)
-        received = self.routes.swap(
-            [(lane[0], _weights_or_ones(self.shares[lane], self.floats)) for lane in outbound],
-            [(lane[0], (self.manifest.counts[lane],)) for lane in inbound],
+        return self.routes.swap(
+            {lane: _weights_or_ones(self.shares[lane], self.floats) for lane in outbound},
+            {lane: (self.manifest.counts[lane],) for lane in inbound},
             self.floats,
         )
-        return dict(zip(inbound, received, strict=True))
 
     def _send_gradients(
         self, grads: Mapping[str, Tensor | None]
@@ -183,31 +161,39 @@ class _Step:
         """The gradient on each inbound lane, and the features that each rank's loss read."""
         routes = self.routes
         flags = self.floats.new_tensor([grad is not None for grad in grads.values()])
-        pieces = [(rank, flags) for rank in routes.ranks]
-        for rank, feature in routes.outbound:
-            grad, columns = grads[feature], routes.columns(rank, feature)
+        pieces = {(rank, _READ): flags for rank in routes.ranks}
+        shapes: dict[Lane, tuple[int, ...]] = dict.fromkeys(pieces, (len(grads),))
+        for lane, columns in routes.outbound.items():
+            grad = grads[lane[1]]
             if grad is None:
                 grad = self.floats.new_zeros(self.samples, len(columns))
             elif len(columns) < grad.shape[1]:
-                grad = grad[:, columns.start : columns.stop]
-            pieces.append((rank, grad))
-        shapes: dict[tuple[int, str | None], tuple[int, ...]] = {
-            (rank, None): (len(flags),) for rank in routes.ranks
+                grad = grad.narrow(1, columns.start, len(columns))
+            pieces[lane] = grad
+        for lane, columns in routes.inbound.items():
+            shapes[lane] = (self.manifest.samples[lane[0]], len(columns))
+        arrived = routes.swap(pieces, shapes, self.floats)
+        read = {
+            (rank, feature)
+            for rank in routes.ranks
+            for feature in compress(grads, arrived[rank, _READ].tolist())
         }
-        for rank, feature in routes.inbound:
-            width = len(routes.columns(routes.rank, feature))
-            shapes[rank, feature] = (self.manifest.samples[rank], width)
-        # Sorting is stable, so each rank's flags stay ahead of its lanes.
-        keys = sorted(shapes, key=lambda key: key[0])
-        received = routes.swap(
-            sorted(pieces, key=lambda piece: piece[0]),
-            [(key[0], shapes[key]) for key in keys],
+        return arrived, read
+
+    def _return_id_gradients(
+        self, answers: Mapping[Lane, Tensor], read: set[Lane]
+    ) -> list[Tensor | None]:
+        outbound = self.lanes(self.routes.outbound, Weighting.LEARNED)
+        got = self.routes.swap(
+            {lane: answers[lane] for lane in self.lanes(answers, Weighting.LEARNED)},
+            {lane: self.shares[lane].ids.shape for lane in outbound},
             self.floats,
         )
-        arrived = dict(zip(keys, received, strict=True))
-        heard = torch.stack([arrived[rank, None] for rank in routes.ranks]).tolist()
-        read = {(r, f) for r in routes.ranks for f, on in zip(grads, heard[r], strict=True) if on}
-        return {lane: arrived[lane] for lane in routes.inbound}, read
+        return [got[lane] if (self.routes.rank, lane[1]) in read else None for lane in outbound]
+
+
+def _lengths_of(lane: Lane) -> Lane:
+    return lane[0], lane[1] + _LENGTHS
 
 
 def _end_to_end(parts: Sequence[Bags], first_row: int, shard: Tensor) -> Bags:

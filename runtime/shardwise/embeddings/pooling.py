@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
@@ -26,6 +27,8 @@ class Bags:
                 "The tables are on the meta device, so there is nothing to look up. "
                 "Give them values with load_state_dict(state, assign=True)."
             )
+        if self.ids.device == self.lengths.device == device and self.weights is None:
+            return self
         return Bags(
             self.ids.to(device),
             self.lengths.to(device),
@@ -43,20 +46,20 @@ class Bags:
 
 def split_rows(bags: Bags, block_size: int, blocks: int) -> list[Bags]:
     """For each block of rows, the part of every bag that falls in it. Ids keep their values."""
+    samples = bags.lengths.numel()
     owners = bags.ids // block_size
-    bounds = _bounds(bags.lengths)
-    parts = []
-    for block in range(blocks):
-        places = (owners == block).nonzero().squeeze(1)
-        parts.append(
-            Bags(
-                bags.ids.index_select(0, places),
-                torch.searchsorted(places, bounds).diff(),
-                None if bags.weights is None else bags.weights.index_select(0, places),
-                (bags.lengths, places),
-            )
-        )
-    return parts
+    places = _stable_order(owners, blocks)
+    cells = torch.repeat_interleave(bags.lengths, output_size=owners.numel())
+    lengths = cells.add_(owners, alpha=samples).bincount(minlength=blocks * samples)
+    lengths = lengths.view(blocks, samples)
+    counts = lengths.sum(1).tolist()
+
+    def by_block(tensor: Tensor) -> Sequence[Tensor]:
+        return tensor.index_select(0, places).split_with_sizes(counts)
+
+    weights = [None] * blocks if bags.weights is None else by_block(bags.weights)
+    origins = [(bags.lengths, part) for part in places.split_with_sizes(counts)]
+    return list(map(Bags, by_block(bags.ids), lengths.unbind(), weights, origins))
 
 
 def weighted_sums(weight: Tensor, bags: Bags, first_row: int = 0, sparse: bool = False) -> Tensor:
@@ -88,6 +91,14 @@ def finish(sums: Tensor, lengths: Tensor, pooling: str) -> Tensor:
     # In half precision a length above 256 would be rounded before it divides.
     exact = torch.promote_types(sums.dtype, torch.float32)
     return (sums / lengths.clamp(min=1).to(sums.device, exact).unsqueeze(1)).to(sums.dtype)
+
+
+def _stable_order(owners: Tensor, blocks: int) -> Tensor:
+    if not owners.is_cpu:
+        return owners.argsort(stable=True)
+    # numpy sorts narrow integers by radix, many times faster than torch does on the CPU.
+    narrow = owners.numpy().astype(np.min_scalar_type(blocks))
+    return torch.from_numpy(narrow.argsort(kind="stable"))
 
 
 def _bounds(lengths: Tensor) -> Tensor:

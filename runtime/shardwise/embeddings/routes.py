@@ -1,7 +1,7 @@
 """Which rank answers for which feature, and the all-to-all that carries a step's pieces."""
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from enum import IntEnum
 
@@ -13,7 +13,7 @@ from shardwise import comm
 from shardwise.embeddings.plan import Layout
 from shardwise.embeddings.pooling import Bags, split_rows
 
-# The other rank, and a feature. Both ends list their lanes in one order, so pieces need no label.
+# The other rank, and a feature or other label. Both ends sort their lanes, so no label travels.
 Lane = tuple[int, str]
 
 
@@ -54,12 +54,22 @@ class Routes:
             feature: [rank for rank in self.ranks if layout.shards[rank].size]
             for feature, layout in self.features.items()
         }
-        self.outbound = [(r, f) for r in self.ranks for f in self.features if r in self.holders[f]]
-        mine = [feature for rank, feature in self.outbound if rank == self.rank]
-        self.inbound = [(rank, feature) for rank in self.ranks for feature in mine]
-
-    def columns(self, rank: int, feature: str) -> range:
-        return self.features[feature].shards[rank].columns
+        # The lanes into this rank's shard of each table.
+        self.into = [
+            [(rank, feature) for rank in self.ranks for feature in layout.table.features]
+            if layout.shards[self.rank].size
+            else []
+            for layout in layouts
+        ]
+        # Each lane, with the columns that its shard holds.
+        self.outbound = {
+            (rank, feature): layout.shards[rank].columns
+            for feature, layout in self.features.items()
+            for rank in self.holders[feature]
+        }
+        self.inbound = {
+            lane: self.outbound[self.rank, lane[1]] for lanes in self.into for lane in lanes
+        }
 
     def divide(self, features: Mapping[str, Bags]) -> dict[Lane, Bags]:
         """The part of this rank's batch that goes down each outbound lane."""
@@ -81,15 +91,17 @@ class Routes:
         headers = [[-1] * width for _ in self.ranks]
         if not isinstance(shares, Exception):
             any_share = [shares[holders[0], feature] for feature, holders in self.holders.items()]
-            common = [len(any_share[0].lengths), *map(int, map(Weighting.of, any_share))]
+            common = [any_share[0].lengths.numel(), *map(int, map(Weighting.of, any_share))]
             headers = [
-                common + [len(shares[r, f].ids) if (r, f) in shares else 0 for f in self.features]
+                common
+                + [shares[r, f].ids.numel() if (r, f) in shares else 0 for f in self.features]
                 for r in self.ranks
             ]
         sizes = [width] * len(self.ranks)
         sent = torch.tensor(headers, device=device)
         received = comm.exchange(sent, sizes, sizes, self.group).wait()
-        samples, *columns = received.view(-1, width).t().tolist()
+        heard = received.tolist()
+        samples, *columns = (heard[field::width] for field in range(width))
         if min(samples) < 0:
             with comm.all_or_none(self.group):
                 if isinstance(shares, Exception):
@@ -99,24 +111,23 @@ class Routes:
         return Manifest(samples, {(r, f): counts[f][r] for r, f in self.inbound}, weighting)
 
     def swap(
-        self,
-        pieces: Iterable[tuple[int, Tensor]],
-        expected: Iterable[tuple[int, tuple[int, ...]]],
-        empty: Tensor,
-    ) -> list[Tensor]:
-        """Send each `(rank, tensor)` and receive each `(rank, shape)`, in one all-to-all.
+        self, pieces: Mapping[Lane, Tensor], expected: Mapping[Lane, tuple[int, ...]], empty: Tensor
+    ) -> dict[Lane, Tensor]:
+        """Send `pieces` and receive those whose shapes are `expected`, in one all-to-all.
 
-        Both come in rank order. Pieces travel with the dtype and device of `empty`.
+        They travel with the dtype and device of `empty`.
         """
-        flat, shapes, sizes = [empty], [], []
         sending, receiving = [0] * len(self.ranks), [0] * len(self.ranks)
-        for rank, piece in pieces:
-            flat.append(piece.flatten())
-            sending[rank] += piece.numel()
-        for rank, shape in expected:
-            shapes.append(shape)
-            sizes.append(math.prod(shape))
-            receiving[rank] += sizes[-1]
+        flat = [empty]
+        for lane in sorted(pieces):
+            flat.append(pieces[lane].flatten())
+            sending[lane[0]] += flat[-1].numel()
+        lanes = sorted(expected)
+        sizes = [math.prod(expected[lane]) for lane in lanes]
+        for (rank, _), size in zip(lanes, sizes, strict=True):
+            receiving[rank] += size
         received = comm.exchange(torch.cat(flat), sending, receiving, self.group).wait()
-        parts = zip(received.split_with_sizes(sizes), shapes, strict=True)
-        return [part if len(shape) == 1 else part.view(shape) for part, shape in parts]
+        return {
+            lane: part if len(expected[lane]) == 1 else part.view(*expected[lane])
+            for lane, part in zip(lanes, received.split_with_sizes(sizes), strict=True)
+        }

@@ -1,0 +1,93 @@
+"""A model built on the meta device gets its values shard by shard."""
+
+import pytest
+import torch
+from torch import nn
+from torch.overrides import TorchFunctionMode
+from torch.testing import assert_close
+
+import rankwise
+import shardwise as sw
+from suites.runtime.embeddings.programs import (
+    MIXED_PLAN,
+    SHARDINGS,
+    IdAndPosition,
+    mixed_batch,
+    mixed_model,
+)
+
+ROWS, DIM = 1001, 48
+
+
+def one_table(processor=None):
+    table = sw.Table("t", rows=ROWS, dim=DIM, features=["f"])
+    return sw.EmbeddingBags([table], processors=processor and {"f": processor}, device="meta")
+
+
+class LargestTensor(TorchFunctionMode):
+    elements = 0
+
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        result = func(*args, **(kwargs or {}))
+        if isinstance(result, torch.Tensor) and not result.is_meta:
+            self.elements = max(self.elements, result.numel())
+        return result
+
+
+@pytest.mark.ranks(4, device="accelerator")
+@pytest.mark.parametrize("sharding", ["row_wise", "column_wise"])
+def test_no_rank_ever_holds_more_than_its_shard(sharding, world_size, rank_device):
+    share = max(-(-ROWS // world_size) * DIM, ROWS * -(-DIM // world_size))
+    with LargestTensor() as largest:
+        trained = sw.shard_embeddings(one_table(), {"t": sharding}, device=rank_device)
+    assert trained.tables.t.weight.device.type == rank_device.type
+    assert 0 < largest.elements <= share
+    assert rankwise.device_memory().peak <= 4 * share + 4096
+
+
+@pytest.mark.ranks(3)
+def test_values_are_standard_normal_and_the_same_under_any_plan_and_rank_count(rank):
+    torch.manual_seed(0)
+    alone = sw.shard_for_serving(one_table(), world_size=1, devices=["cpu"])
+    expected = alone.state_dict()["ranks.0.tables.t.weight"]
+    assert len(expected.unique(dim=0)) == ROWS
+    assert abs(expected.mean()) < 0.02 and abs(expected.std() - 1) < 0.02
+    for sharding in SHARDINGS:
+        torch.manual_seed(rank)  # only rank 0's counts
+        trained = sw.shard_embeddings(one_table(), {"t": sharding})
+        assert torch.equal(sw.full_state_dict(trained)["tables.t.weight"], expected)
+
+
+@pytest.mark.ranks(3)
+def test_only_rank_0_needs_real_values(rank):
+    trained = sw.shard_embeddings(mixed_model("meta" if rank else "cpu"), MIXED_PLAN)
+    assert_close(trained(mixed_batch(rank)), mixed_model()(mixed_batch(rank)))
+
+
+@pytest.mark.ranks(2)
+def test_a_processor_that_was_given_with_values_keeps_them():
+    processor = IdAndPosition()
+    bags = one_table(processor).double()
+    assert all(tensor.is_meta for tensor in bags.state_dict().values())
+    assert_close(processor.state_dict(), IdAndPosition().state_dict())
+    made = sw.shard_embeddings(bags).processors.f
+    assert_close(made.state_dict(), IdAndPosition().double().state_dict())
+
+
+@pytest.mark.ranks(2)
+def test_a_processor_that_was_built_on_meta_is_reset_or_refused():
+    with torch.device("meta"):
+        resettable, bare = sw.PositionWeights(3), nn.Sequential(IdAndPosition())
+    assert_close(sw.shard_embeddings(one_table(resettable)).processors.f.weight, torch.ones(3))
+    with pytest.raises(ValueError, match=r"feature 'f'.* IdAndPosition has no reset_parameters"):
+        sw.shard_embeddings(one_table(bare))
+
+
+def test_a_model_on_meta_says_how_to_give_it_values():
+    bags = mixed_model("meta")
+    served = sw.shard_for_serving(bags, MIXED_PLAN, world_size=2)
+    for module in (bags, served, sw.trace(served)):
+        with pytest.raises(RuntimeError, match="assign=True"):
+            module(mixed_batch(0))
+    with pytest.raises(RuntimeError, match="assign=True"):
+        sw.update_rows(served, "row_wise", torch.tensor([0]), torch.ones(1, 5))

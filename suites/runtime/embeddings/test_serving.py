@@ -1,0 +1,212 @@
+"""Served models and their graphs."""
+
+import copy
+import io
+
+import pytest
+import torch
+from expecttest import assert_expected_inline
+from torch import fx, nn
+from torch.testing import assert_close
+
+import shardwise as sw
+from suites.runtime.embeddings.programs import MIXED_PLAN, SHARDINGS, mixed_batch, mixed_model
+
+
+def one_table(name="items", feature="clicks", rows=5):
+    table = sw.Table(name, rows=rows, dim=2, features=[feature], pooling="mean")
+    return sw.EmbeddingBags([table], processors={feature: sw.PositionWeights(2)})
+
+
+def traced(bags, plan, world_size=2):
+    return sw.trace(sw.shard_for_serving(bags, plan, world_size=world_size))
+
+
+def listing(graph):
+    """A line a call, with attribute reads and indexing folded into the arguments."""
+
+    def text(node):
+        if node.op == "get_attr":
+            return node.target
+        if getattr(node.target, "__name__", "") == "getitem":
+            return f"{text(node.args[0])}[{node.args[1]}]"
+        return node.name
+
+    lines = []
+    for node in graph.graph.nodes:
+        arguments = ", ".join(map(str, fx.map_arg(node.args, text))).replace("'", "")
+        if node.op == "output":
+            lines.append(f"return {arguments}")
+        elif node.op != "placeholder" and text(node) == node.name:
+            target = getattr(node.target, "__name__", node.target)
+            lines.append(f"{node.name} = {target}({arguments})")
+    return "\n".join(lines)
+
+
+def test_the_table_wise_graph():
+    assert_expected_inline(
+        listing(traced(one_table("t", "f"), {"t": "table_wise"})),
+        """\
+split_batch = split_batch(batch, ((f, 5),))
+send = send(split_batch[0], ranks.0.tables.t.weight)
+ids_and_positions = ids_and_positions(send)
+ranks_0_processors_f = ranks.0.processors.f(ids_and_positions[0], ids_and_positions[1])
+weigh = weigh(send, f, ranks_0_processors_f, ranks.0.tables.t.weight)
+look_up = look_up(weigh, ranks.0.tables.t.weight, 0)
+merge = merge(split_batch[0], [look_up], table_wise, mean, ranks.0.tables.t.weight)
+return {f: merge}""",
+    )
+
+
+def test_the_row_wise_graph():
+    assert_expected_inline(
+        listing(traced(one_table("t", "f"), {"t": "row_wise"})),
+        """\
+split_batch = split_batch(batch, ((f, 5),))
+split_rows = split_rows(split_batch[0], 3, 2)
+send = send(split_rows[0], ranks.0.tables.t.weight)
+ids_and_positions = ids_and_positions(send)
+ranks_0_processors_f = ranks.0.processors.f(ids_and_positions[0], ids_and_positions[1])
+weigh = weigh(send, f, ranks_0_processors_f, ranks.0.tables.t.weight)
+look_up = look_up(weigh, ranks.0.tables.t.weight, 0)
+send_1 = send(split_rows[1], ranks.1.tables.t.weight)
+ids_and_positions_1 = ids_and_positions(send_1)
+ranks_1_processors_f = ranks.1.processors.f(ids_and_positions_1[0], ids_and_positions_1[1])
+weigh_1 = weigh(send_1, f, ranks_1_processors_f, ranks.1.tables.t.weight)
+look_up_1 = look_up(weigh_1, ranks.1.tables.t.weight, 3)
+merge = merge(split_batch[0], [look_up, look_up_1], row_wise, mean, ranks.0.tables.t.weight)
+return {f: merge}""",
+    )
+
+
+def test_the_column_wise_graph():
+    assert_expected_inline(
+        listing(traced(one_table("t", "f"), {"t": "column_wise"})),
+        """\
+split_batch = split_batch(batch, ((f, 5),))
+send = send(split_batch[0], ranks.0.tables.t.weight)
+ids_and_positions = ids_and_positions(send)
+ranks_0_processors_f = ranks.0.processors.f(ids_and_positions[0], ids_and_positions[1])
+weigh = weigh(send, f, ranks_0_processors_f, ranks.0.tables.t.weight)
+look_up = look_up(weigh, ranks.0.tables.t.weight, 0)
+send_1 = send(split_batch[0], ranks.1.tables.t.weight)
+ids_and_positions_1 = ids_and_positions(send_1)
+ranks_1_processors_f = ranks.1.processors.f(ids_and_positions_1[0], ids_and_positions_1[1])
+weigh_1 = weigh(send_1, f, ranks_1_processors_f, ranks.1.tables.t.weight)
+look_up_1 = look_up(weigh_1, ranks.1.tables.t.weight, 0)
+merge = merge(split_batch[0], [look_up, look_up_1], column_wise, mean, ranks.0.tables.t.weight)
+return {f: merge}""",
+    )
+
+
+def test_all_state_is_under_its_rank():
+    assert_expected_inline(
+        "\n".join(traced(mixed_model(), MIXED_PLAN).state_dict()),
+        """\
+ranks.0.tables.table_wise.weight
+ranks.0.tables.row_wise.weight
+ranks.0.tables.column_wise.weight
+ranks.0.processors.row_wise_ids.weight
+ranks.0.processors.column_wise_ids.slope
+ranks.0.processors.column_wise_ids.offset
+ranks.1.tables.row_wise.weight
+ranks.1.tables.column_wise.weight
+ranks.1.processors.row_wise_ids.weight
+ranks.1.processors.column_wise_ids.slope
+ranks.1.processors.column_wise_ids.offset""",
+    )
+
+
+def test_a_row_wise_mean_divides_by_the_whole_bag():
+    bags = one_table(rows=4)
+    bags.tables["items"].weight.detach().copy_(torch.arange(4.0).view(4, 1))
+    batch = sw.JaggedBatch(["clicks"], torch.tensor([1, 3]), torch.tensor([2]))
+    assert traced(bags, {"items": "row_wise"})(batch)["clicks"].tolist() == [[2, 2]]
+
+
+@pytest.mark.parametrize("sharding", SHARDINGS)
+def test_no_samples_no_ids_and_ranks_that_hold_nothing(sharding):
+    served = sw.shard_for_serving(one_table(rows=1), {"items": sharding}, world_size=4)
+    keys = set(served.state_dict())
+    graph = sw.trace(served)
+    assert {node.target for node in graph.graph.find_nodes(op="get_attr")} <= keys
+    for lengths in ([], [0, 0]):
+        batch = sw.JaggedBatch(["clicks"], torch.tensor([]), torch.tensor(lengths))
+        assert_close(graph(batch), {"clicks": torch.zeros(len(lengths), 2)})
+
+
+@pytest.mark.parametrize(
+    "name",
+    ["items", "type", "forward", "weight", "training", "children", "class", "0", 'a "b"', "ﬁ-x"],
+)
+def test_any_name_without_a_dot_works(name):
+    bags = one_table(name, name).eval()
+    assert list(bags.state_dict()) == [f"tables.{name}.weight", f"processors.{name}.weight"]
+    saved = io.BytesIO()
+    torch.save(traced(bags, {name: "row_wise"}), saved)
+    graph = copy.deepcopy(torch.load(io.BytesIO(saved.getvalue()), weights_only=False)).eval()
+    sw.update_rows(graph, name, torch.tensor([4]), torch.ones(1, 2))
+    bags.tables[name].weight.detach()[4] = 1
+    batch = sw.JaggedBatch([name], torch.tensor([1, 4, 2]), torch.tensor([2, 1]))
+    assert_close(graph(batch), bags(batch))
+
+
+@pytest.mark.ranks(2)
+def test_awkward_names_train_too():
+    for name in ("items", "type", "training", "children"):
+        bags = one_table(name, name)
+        trained = sw.shard_embeddings(bags, {name: "row_wise"}).train()
+        bags.load_state_dict(sw.full_state_dict(trained))
+        batch = sw.JaggedBatch([name], torch.tensor([1, 4, 2]), torch.tensor([2, 1]))
+        assert_close(trained(batch), bags(batch))
+
+
+def test_a_table_may_hide_a_method_that_converts_modules():
+    bags = one_table("type")
+    assert bags.get_parameter("tables.type.weight") is bags.tables["type"].weight
+    assert bags.type(torch.float64).tables["type"].weight.dtype == torch.float64
+
+
+class Noisy(nn.Dropout):
+    def forward(self, ids, positions):
+        return super().forward(torch.ones(len(ids)))
+
+
+def test_a_served_model_is_an_independent_copy_for_inference():
+    bags, batch = mixed_model(), mixed_batch(0)
+    bags.processors["table_wise_ids"] = Noisy()
+    served = sw.shard_for_serving(bags, MIXED_PLAN, world_size=1)
+    assert bags.training and all(parameter.requires_grad for parameter in bags.parameters())
+    expected = bags.eval()(batch)
+    for tensor in bags.state_dict().values():
+        tensor.zero_()
+    for module in (served, sw.trace(served)):
+        assert not module.training
+        assert_close(module(batch), expected)
+        assert not any(output.requires_grad for output in module(batch).values())
+
+
+def test_graphs_of_one_meta_model_come_alive_separately():
+    skeleton = sw.shard_for_serving(mixed_model("meta"), MIXED_PLAN, world_size=2)
+    pairs = [(sw.trace(skeleton), bags) for bags in (mixed_model(), mixed_model())]
+    pairs[1][1].processors["row_wise_ids"].weight.detach().add_(1)
+    for graph, bags in pairs:
+        state = sw.shard_for_serving(bags, MIXED_PLAN, world_size=2).state_dict()
+        graph.load_state_dict(state, assign=True)
+    for graph, bags in pairs:
+        assert_close(graph(mixed_batch(0)), bags(mixed_batch(0)))
+
+
+@pytest.mark.ranks(1, device="accelerator")
+def test_each_rank_computes_on_its_device_and_outputs_land_on_rank_0s(rank_device):
+    for kinds in ([rank_device.type, "cpu"], ["cpu", rank_device.type]):
+        bags = mixed_model()
+        graph = sw.trace(sw.shard_for_serving(bags, MIXED_PLAN, world_size=2, devices=kinds))
+        for key, tensor in graph.state_dict().items():
+            assert tensor.device.type == kinds[int(key.split(".")[1])]
+        for name in SHARDINGS:
+            sw.update_rows(graph, name, torch.tensor([0, 10]), torch.ones(2, 5))
+            bags.tables[name].weight.detach()[[0, 10]] = 1
+        pooled = graph(mixed_batch(0))
+        assert {output.device.type for output in pooled.values()} == {kinds[0]}
+        assert_close({key: output.cpu() for key, output in pooled.items()}, bags(mixed_batch(0)))
