@@ -1,0 +1,98 @@
+"""A training step of sharded embeddings beside TorchRec's, on 2 gloo ranks.
+
+A step is forward, backward and an SGD update. TorchRec runs at its fastest, with the update fused
+into its backward kernel; ours makes a sparse gradient for `torch.optim.SGD`. It needs the packages
+in configs/torchrec.txt.
+"""
+
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import torch
+import torch.distributed as dist
+from torch.testing import assert_close
+
+import rankwise
+import shardwise as sw
+from benchmarks.table import Row, interleave, show
+
+SHARDINGS = ("table_wise", "row_wise", "column_wise")
+ROUNDS, LEARNING_RATE = 9, 0.01
+
+
+@dataclass(frozen=True)
+class Size:
+    tables: int
+    rows: int
+    dim: int
+    samples: int
+    ids_a_bag: int
+    steps_a_round: int
+    target: float
+
+    def __str__(self) -> str:
+        return (
+            f"{self.tables} tables of {self.rows:,} by {self.dim}, batch {self.samples}, "
+            f"{self.ids_a_bag} ids a bag"
+        )
+
+
+SIZES = (Size(8, 100_000, 64, 512, 20, 4, 1.0), Size(2, 100, 8, 4, 2, 40, 0.5))
+
+
+def measure(size: Size, sharding: str) -> tuple[list[float], list[float]]:
+    # Imported here, so that the other benchmarks can be listed without TorchRec.
+    from suites.torchrec import peer
+
+    names = [f"t{index}" for index in range(size.tables)]
+    tables = [sw.Table(name, rows=size.rows, dim=size.dim, features=[name]) for name in names]
+    plan = dict.fromkeys(names, sharding)
+    ours = sw.shard_embeddings(sw.EmbeddingBags(tables, device="meta"), plan)
+    optimiser = torch.optim.SGD(ours.parameters(), lr=LEARNING_RATE)
+    theirs = peer.sharded(tables, plan, sw.full_state_dict(ours), LEARNING_RATE)
+
+    lengths = torch.full((size.tables * size.samples,), size.ids_a_bag)
+    batches = [
+        sw.JaggedBatch(names, torch.randint(size.rows, (int(lengths.sum()),)), lengths)
+        for _ in range(size.steps_a_round)
+    ]
+    # The same for every table, as TorchRec's output has the tables in an order of its own.
+    direction = torch.randn(size.samples, size.dim).repeat(1, size.tables)
+
+    def our_step(batch: sw.JaggedBatch) -> None:
+        torch.cat(list(ours(batch).values()), dim=1).backward(direction)
+        optimiser.step()
+        optimiser.zero_grad()
+
+    def their_step(batch: sw.JaggedBatch) -> None:
+        theirs(peer.keyed(batch)).wait().values().backward(direction)
+
+    def timed(step) -> float:
+        dist.barrier()
+        start = time.perf_counter()
+        for batch in batches:
+            step(batch)
+        dist.barrier()
+        return (time.perf_counter() - start) / len(batches)
+
+    timed(our_step), timed(their_step)  # warm-up
+    times = interleave(lambda: timed(our_step), lambda: timed(their_step), ROUNDS)
+    # Both have now taken the same steps from the same weights, adding up in different orders.
+    expected = theirs(peer.keyed(batches[0])).wait().to_dict()
+    assert_close(ours(batches[0]), expected, rtol=1e-4, atol=1e-3)
+    return times
+
+
+def measure_all() -> dict[tuple[int, str], tuple[list[float], list[float]]]:
+    return {(i, how): measure(size, how) for i, size in enumerate(SIZES) for how in SHARDINGS}
+
+
+def rows() -> Iterator[Row]:
+    for (index, sharding), times in rankwise.run(measure_all, ranks=2, check=False)[0].items():
+        work = f"Embedding step, {sharding.replace('_', '-')}, {SIZES[index]}"
+        yield Row(work, "TorchRec", SIZES[index].target, *times)
+
+
+if __name__ == "__main__":
+    show(rows())
