@@ -2,7 +2,7 @@
 
 import contextlib
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -46,12 +46,13 @@ def _digests(digest: int, grid: Grid) -> tuple[int, int]:
     return least, -negated
 
 
-def _all_or_none(grid: Grid) -> contextlib.ExitStack[None]:
+@contextlib.contextmanager
+def _all_or_none(grid: Grid) -> Iterator[None]:
     # What one mesh dimension has spread along a row, the next spreads down the columns.
-    stack: contextlib.ExitStack[None] = contextlib.ExitStack()
-    for axis in grid.axes:
-        stack.enter_context(comm.all_or_none(axis.group))
-    return stack
+    with contextlib.ExitStack() as stack:
+        for axis in grid.axes:
+            stack.enter_context(comm.all_or_none(axis.group))
+        yield
 
 
 def _views(summary: str, grid: Grid) -> list[tuple[str, int]]:

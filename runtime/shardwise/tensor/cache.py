@@ -69,17 +69,18 @@ def _walk(
     values: Iterable[Any], key: list[Hashable], tensors: list[torch.Tensor], numbers: list[Any]
 ) -> None:
     for value in values:
-        if isinstance(value, Wrapper):
-            key.append(value._spec.key)
-            tensors.append(value)
-        elif (kind := type(value)) in _NUMBERS:
+        kind: Any = type(value)
+        if kind in _NUMBERS:
             key.append(kind)
             numbers.append(value)
+        elif kind in _OPTIONS:
+            key.append(value)
+        elif isinstance(value, Wrapper):
+            key.append(value._spec.key if value._link is None else (value._spec.key, "linked"))
+            tensors.append(value)
         elif kind is list or kind is tuple:
             key.append(len(value))
             _walk(value, key, tensors, numbers)
-        elif kind in _OPTIONS:
-            key.append(value)
         elif isinstance(value, torch.Tensor):
             layout = (*value.shape, *value.stride()) if value.layout == torch.strided else ()
             key.append((*map(int, layout), value.layout, value.dtype, value.device))

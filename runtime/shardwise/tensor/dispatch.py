@@ -5,12 +5,15 @@ import warnings
 from collections.abc import Sequence
 from typing import Any
 
+import torch
+
 from shardwise.tensor import cache, execution, rules
+from shardwise.tensor.aliasing import note_write
 from shardwise.tensor.grid import Grid
 from shardwise.tensor.plan import OnPieces, OnWholes, Plan
 from shardwise.tensor.planner import make_plan
 from shardwise.tensor.torch_private import Op, not_compiled
-from shardwise.tensor.wrapper import Wrapper
+from shardwise.tensor.wrapper import Wrapper, wrap
 
 
 @not_compiled
@@ -23,10 +26,10 @@ def dispatch(
 ) -> Any:
     kwargs = kwargs or {}
     key, tensors, numbers = cache.describe(op, args, kwargs)
-    for first in tensors:
-        if isinstance(first, Wrapper):
-            break
-    grid: Grid = first._spec.grid  # type: ignore[attr-defined]
+    first: Any = tensors[0]
+    if type(first) is not cls:
+        first = next(tensor for tensor in tensors if isinstance(tensor, Wrapper))
+    grid: Grid = first._spec.grid
     plans = grid.plans
     if numbers:
         if (by_type := plans.takes_scalars.get(id(op))) is None:
@@ -38,15 +41,40 @@ def dispatch(
         plans.misses += 1
         plan = make_plan(op, args, kwargs, tensors, grid)
         plans.add(tuple(key), plan)
+    elif plan.direct is not None:
+        # Most calls end here, so this repeats the simplest case of `on_pieces` without its frames.
+        pieces = []
+        for arg in args:
+            pieces.append(arg._local if type(arg) is cls else arg)
+        result = plan.kernel(*pieces, **kwargs)
+        if not plan.written:
+            return wrap(cls, result, plan.direct)
+        note_write(first)
+        return first
 
     if isinstance(plan, OnPieces) and plan.scales_partial and not all(map(_distributes, numbers)):
         plan = make_plan(op, args, kwargs, tensors, grid, keep_partial=False)
     _warn_once(plan, grid)
     if isinstance(plan, OnPieces):
-        return execution.on_pieces(cls, plan, args, kwargs, tensors)
+        result = execution.on_pieces(cls, plan, args, kwargs, tensors)
+        if type(result) is cls and _is_simple(plan, args, tensors):
+            plan.direct = result._spec
+        return result
     if isinstance(plan, OnWholes):
         return execution.on_wholes(cls, plan, args, kwargs, tensors)
     return plan.kernel(*args, **kwargs)
+
+
+def _is_simple(plan: OnPieces, args: Sequence[Any], tensors: Sequence[torch.Tensor]) -> bool:
+    """Whether the op needs nothing but its positional operands' pieces, as they are."""
+    sharded = [tensor for tensor in tensors if isinstance(tensor, Wrapper)]
+    return (
+        not (plan.is_view or plan.scales_partial)
+        and plan.written in ((), (0,))
+        and plan.targets == tuple(spec.placements for spec in plan.operands)
+        and len(sharded) == sum(isinstance(arg, Wrapper) for arg in args)
+        and all(tensor._link is None for tensor in sharded)
+    )
 
 
 def _distributes(number: Any) -> bool:

@@ -123,7 +123,7 @@ def _confirmed(plan: OnPieces, locals_: list[Any]) -> tuple[Spec | None, ...]:
     Meta kernels know no device, and some give another dtype than the device's own kernel does.
     """
     if not plan.confirmed:
-        outputs = []
+        outputs: list[Spec | None] = []
         for local, spec in zip(locals_, plan.outputs, strict=True):
             if local is None or spec is None:
                 outputs.append(None)

@@ -4,7 +4,8 @@ Autograd sees whole tensors, so a gradient is right under any placements. These 
 choose which, and translate at the border with each rank's plain tensors.
 """
 
-from typing import Any
+from collections.abc import Callable
+from typing import Any, ClassVar
 
 import torch
 
@@ -16,7 +17,11 @@ from shardwise.tensor.torch_private import not_compiled
 from shardwise.tensor.wrapper import Wrapper, wrap
 
 
-class Redistribute(torch.autograd.Function):
+class _Function(torch.autograd.Function):
+    apply: ClassVar[Callable[..., Any]]  # torch gives it no type
+
+
+class Redistribute(_Function):
     """The same values in new memory, under other placements."""
 
     @staticmethod
@@ -39,7 +44,7 @@ class Redistribute(torch.autograd.Function):
         return _placed(grad, ctx.cls, ctx.spec), None
 
 
-class FromLocal(torch.autograd.Function):
+class FromLocal(_Function):
     """A sharded tensor of each rank's `local`, which shares its memory."""
 
     @staticmethod
@@ -54,7 +59,7 @@ class FromLocal(torch.autograd.Function):
         return ToLocal.apply(_placed(grad, ctx.cls, ctx.spec), False), None, None
 
 
-class ToLocal(torch.autograd.Function):
+class ToLocal(_Function):
     """This rank's piece, as a view, or else a copy."""
 
     @staticmethod
@@ -75,7 +80,7 @@ class ToLocal(torch.autograd.Function):
         return FromLocal.apply(local, ctx.cls, spec), None
 
 
-class MeanOfReplicas(torch.autograd.Function):
+class MeanOfReplicas(_Function):
     """Make a gradient the same on the ranks that hold the same piece.
 
     They may have used it differently, as with a batch each, and the program minimises the mean

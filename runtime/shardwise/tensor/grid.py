@@ -7,6 +7,7 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
 from shardwise.tensor.cache import PlanCache
+from shardwise.tensor.torch_private import leave_graph
 
 _ATTRIBUTE = "_shardwise_grid"
 
@@ -38,7 +39,8 @@ class Grid:
             )
         axes = []
         for dim, position in enumerate(coordinate):
-            line = ranks[(*coordinate[:dim], slice(None), *coordinate[dim + 1 :])].tolist()
+            others = (*coordinate[:dim], *coordinate[dim + 1 :])
+            line = ranks.movedim(dim, -1)[others].tolist()
             where = {rank: index for index, rank in enumerate(line)}
             group = mesh.get_group(dim)
             members = dist.get_process_group_ranks(group)
@@ -50,6 +52,7 @@ class Grid:
 
     @classmethod
     def of(cls, mesh: DeviceMesh) -> "Grid":
+        leave_graph()  # Dynamo fails hard on an attribute of a mesh that it does not know
         if not isinstance(mesh, DeviceMesh):
             raise TypeError(
                 f"Got {mesh!r} for the mesh. Pass a DeviceMesh, such as "

@@ -19,8 +19,8 @@ class Plan:
     operands: tuple[Spec, ...] = ()
     written: tuple[int, ...] = ()  # the operands that the op changes
     warning: str | None = None  # names an op that has no rule
-    # Set once a call has shown that nothing is to be done but unwrap, call and wrap.
-    direct: bool = False
+    # The one output, once a call has shown that all there is to do is unwrap, call and wrap.
+    direct: Spec | None = None
 
 
 @dataclass(slots=True)

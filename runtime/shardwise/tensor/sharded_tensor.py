@@ -17,8 +17,9 @@ from shardwise.tensor.spec import Spec, contiguous_stride
 from shardwise.tensor.torch_private import not_compiled
 from shardwise.tensor.wrapper import Wrapper, wrap
 
-# What a compiled graph is specialised on, besides shapes. The flag says that there is a mirror.
-_Context = tuple[Grid, Placements, bool]
+# What a compiled graph is specialised on, besides shapes: also the offset, by which torch rebuilds
+# an output that is a view of an input, and whether there is a mirror.
+_Context = tuple[Grid, Placements, int, bool]
 
 
 class ShardedTensor(Wrapper):
@@ -91,7 +92,7 @@ class ShardedTensor(Wrapper):
         torch.Tensor.data.__set__(self, value)  # type: ignore[attr-defined]
         aliasing.become(self, value)
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self) -> str:  # type: ignore[override]
         # No values: showing them takes a collective, and often one rank prints alone.
         spec = self._spec
         return (
@@ -110,7 +111,8 @@ class ShardedTensor(Wrapper):
     @not_compiled
     def __tensor_flatten__(self) -> tuple[list[str], _Context]:
         aliasing.read(self)
-        return ["_local"], (self._spec.grid, self._spec.placements, self._link is not None)
+        spec = self._spec
+        return ["_local"], (spec.grid, spec.placements, spec.offset, self._link is not None)
 
     @staticmethod
     @not_compiled
@@ -120,9 +122,9 @@ class ShardedTensor(Wrapper):
         shape: Sequence[int],
         stride: Sequence[int],
     ) -> "ShardedTensor":
-        local, (grid, placements, mirrored) = inner["_local"], context
+        local, (grid, placements, offset, mirrored) = inner["_local"], context
         shape, stride = tuple(map(int, shape)), tuple(map(int, stride))
-        spec = Spec(grid, placements, shape, stride, 0, local.dtype, local.device)
+        spec = Spec(grid, placements, shape, stride, offset, local.dtype, local.device)
         tensor = wrap(ShardedTensor, local, spec)
         if mirrored and torch_private.is_traced(local):
             tensor._link = aliasing.OutsideGraph()

@@ -19,7 +19,7 @@ Overloads = torch._ops.OpOverloadPacket
 # The only way to make a tensor that has a shape and no memory.
 make_wrapper = torch.Tensor._make_wrapper_subclass
 # Without it, every method pays for a `__torch_function__` that does nothing.
-NO_TORCH_FUNCTION = torch._C._disabled_torch_function_impl
+NO_TORCH_FUNCTION: Any = torch._C._disabled_torch_function_impl
 # Planning runs ops on meta tensors, which torch.compile must not record.
 untraced = _disable_current_modes
 
@@ -54,7 +54,7 @@ def version(tensor: torch.Tensor) -> int:
 
 def mark_as_alias(view: torch.Tensor, base: torch.Tensor) -> None:
     """Share the wrappers' empty storage, by which torch tells that two tensors overlap."""
-    torch._functionalize_unsafe_set(view, base)  # type: ignore[attr-defined]
+    torch._functionalize_unsafe_set(view, base)
 
 
 def restride(
@@ -68,6 +68,12 @@ def restride(
 def group_named(name: str) -> dist.ProcessGroup:
     """A compiled graph can hold a group's name, but not the group."""
     return dist.distributed_c10d._resolve_process_group(dist.distributed_c10d.GroupName(name))
+
+
+def leave_graph() -> None:
+    """If Dynamo is tracing the caller, have it run uncompiled instead."""
+    if torch.compiler.is_dynamo_compiling():
+        torch._dynamo.graph_break()
 
 
 def not_compiled(function: Function) -> Function:

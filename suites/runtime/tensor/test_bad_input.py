@@ -1,0 +1,153 @@
+"""Bad input raises a clear error on every rank, hangs none, and changes nothing."""
+
+import pickle
+
+import pytest
+import torch
+import torch.distributed as dist
+from expecttest import assert_expected_inline
+from torch.distributed.device_mesh import DeviceMesh
+
+import shardwise as sw
+from suites.runtime.tensor.oracle import assert_matches, counting, mesh_of
+
+pytestmark = pytest.mark.ranks(2, only=True)
+
+ROWS = [sw.Shard(0)]
+
+
+def errors(*calls):
+    lines = []
+    for call in calls:
+        with pytest.raises((TypeError, ValueError, RuntimeError)) as caught:
+            call()
+        lines.append(f"{caught.typename}: {caught.value}")
+    return "\n".join(lines)
+
+
+def test_bad_placements():
+    mesh, whole = mesh_of(2), counting(3, 2)
+    x = sw.distribute(whole, mesh, ROWS)
+    text = errors(
+        lambda: sw.distribute(whole, mesh, [sw.Shard(2)]),
+        lambda: sw.ShardedTensor.from_local(whole, mesh, [sw.Shard(-3)]),
+        lambda: x.sum().redistribute(ROWS),
+        lambda: x.redistribute(ROWS * 2),
+        lambda: x.redistribute(sw.Shard(0)),
+        lambda: x.redistribute([sw.Replicate]),
+        lambda: (x > 1).redistribute([sw.Partial()]),
+        lambda: sw.Shard("0"),
+    )
+    assert_expected_inline(
+        text,
+        """\
+ValueError: Shard(2) names no dimension of a tensor of shape (3, 2). Use a dimension from -2 to 1.
+ValueError: Shard(-3) names no dimension of a tensor of shape (3, 2). Use a dimension from -2 to 1.
+ValueError: Shard(0) names no dimension of a tensor of shape (). Use Replicate().
+ValueError: Got the placements [Shard(0), Shard(0)] for a 1-D mesh. Pass exactly one for each dimension of the mesh.
+TypeError: Got Shard(0) for placements. Pass a list of shardwise's Shard(dim), Replicate() or Partial(), one for each dimension of the mesh.
+TypeError: Got [<class 'shardwise.tensor.placements.Replicate'>] for placements. Pass a list of shardwise's Shard(dim), Replicate() or Partial(), one for each dimension of the mesh.
+ValueError: Partial() is a pending sum, and a sum of torch.bool is not one. Cast the tensor to an integer dtype first.
+TypeError: Shard takes the index of a tensor dimension, but got '0'. Pass an int, as in Shard(0).""",
+    )
+    assert_matches(x, whole, mesh)
+
+
+def test_bad_tensors_and_meshes():
+    mesh, whole = mesh_of(2), counting(3, 2)
+    x = sw.distribute(whole, mesh, ROWS)
+    elsewhere = sw.distribute(whole, mesh_of(1, 2), [sw.Replicate(), sw.Shard(0)])
+    text = errors(
+        lambda: x.add_(elsewhere),
+        lambda: sw.distribute(whole, 2, ROWS),
+        lambda: sw.distribute(x, mesh, ROWS),
+        lambda: sw.distribute([1, 2], mesh, ROWS),
+        lambda: sw.distribute(whole.to("meta"), mesh, ROWS),
+        lambda: sw.distribute(whole.clone().requires_grad_() * 2, mesh, ROWS),
+        lambda: sw.ShardedTensor.from_local(whole, mesh, ROWS, shape=(6,)),
+        lambda: sw.ShardedTensor(whole),
+    )
+    assert_expected_inline(
+        text,
+        """\
+ValueError: aten.add_.Tensor got tensors on different meshes: DeviceMesh('cpu', [0, 1]) and DeviceMesh('cpu', [[0, 1]]). Move one with distribute(tensor.full_tensor(), mesh, placements).
+TypeError: Got 2 for the mesh. Pass a DeviceMesh, such as torch.distributed.init_device_mesh("cpu", (world_size,)).
+TypeError: distribute got a ShardedTensor. To move one, use its redistribute().
+TypeError: distribute got a list. Pass a torch.Tensor.
+ValueError: distribute got a meta tensor, which has no values. Pass a real one.
+ValueError: distribute makes a new leaf, so no gradient would reach the ops that computed this tensor. Pass tensor.detach(), or keep the graph with ShardedTensor.from_local.
+ValueError: Got shape=(6,) for a piece of shape (3, 2). Pass the whole tensor's 2 lengths.
+TypeError: Make a ShardedTensor with distribute() or ShardedTensor.from_local().""",
+    )
+    assert_matches(x, whole, mesh)
+
+
+@pytest.mark.filterwarnings("ignore:An output with one or more elements was resized")
+def test_ops_that_cannot_work():
+    mesh, whole = mesh_of(2), counting(3, 2)
+    x = sw.distribute(whole, mesh, ROWS)
+    # Its pieces have the shapes of x's on rank 0, so only the whole shapes show the mistake.
+    longer = sw.distribute(counting(4, 2), mesh, ROWS)
+    text = errors(
+        lambda: x + longer,
+        lambda: x.add_(longer),
+        lambda: x @ x,
+        lambda: torch.neg(longer, out=x),
+        lambda: x.resize_(2, 3),
+        lambda: x.expand(2, 3, 2)[:, 0].zero_(),
+        lambda: setattr(x, "data", whole),
+        lambda: pickle.dumps(x),
+    )
+    assert_expected_inline(
+        text,
+        """\
+RuntimeError: The size of tensor a (3) must match the size of tensor b (4) at non-singleton dimension 0
+RuntimeError: The size of tensor a (3) must match the size of tensor b (4) at non-singleton dimension 0
+RuntimeError: mat1 and mat2 shapes cannot be multiplied (3x2 and 3x2)
+ValueError: The result has shape (4, 2), but out= is a ShardedTensor of shape (3, 2), which cannot be resized. Pass one of the result's shape, or leave out= off.
+NotImplementedError: aten.resize_.default changes a tensor's memory, and a ShardedTensor's is spread over the ranks. Make a new tensor instead.
+RuntimeError: Cannot write through this view: it was gathered from an expanded ShardedTensor, whose elements share memory. Call clone() after expand().
+TypeError: Cannot set a ShardedTensor's data to a Tensor. Assign a ShardedTensor, or use copy_().
+TypeError: A ShardedTensor cannot be pickled, as it belongs to running ranks. Save its full_tensor() or to_local().""",
+    )
+    assert_matches(x, whole, mesh)
+
+
+@pytest.mark.ranks(2, only=True, check=False)
+def test_a_raw_collective_is_refused():
+    x = sw.distribute(counting(4), mesh_of(2), ROWS)
+    with pytest.raises(TypeError, match="pass its to_local"):
+        dist.all_reduce(x)
+
+
+def test_ranks_that_disagree(rank):
+    mesh = mesh_of(2)
+    text = errors(
+        lambda: sw.distribute(counting(3 + rank), mesh, ROWS),
+        lambda: sw.distribute(counting(2, 2), mesh, [sw.Shard(rank)]),
+        lambda: sw.ShardedTensor.from_local(counting(2 - rank), mesh, ROWS),
+    )
+    assert_expected_inline(
+        text,
+        """\
+ValueError: Ranks disagree on the whole tensor: rank 0 has torch.float64 of shape (3,) as [Shard(0)]; rank 1 has torch.float64 of shape (4,) as [Shard(0)]. Pass the same shape, dtype and placements on every rank.
+ValueError: Ranks disagree on the whole tensor: rank 0 has torch.float64 of shape (2, 2) as [Shard(0)]; rank 1 has torch.float64 of shape (2, 2) as [Shard(1)]. Pass the same shape, dtype and placements on every rank.
+ValueError: Ranks disagree on the whole tensor: rank 0 has torch.float64 of shape (4,) as [Shard(0)]; rank 1 has torch.float64 of shape (2,) as [Shard(0)]. Pass the same dtype and placements on every rank, and shape= for uneven shards.""",
+    )
+
+
+@pytest.mark.ranks(4, only=True)
+def test_one_ranks_mistake_is_an_error_on_the_whole_mesh(rank):
+    mesh, placements = mesh_of(2, 2), [sw.Shard(0), sw.Replicate()]
+    with pytest.raises(ValueError, match=r"a piece of shape \(2,\), but it passed \(1,\)"):
+        sw.ShardedTensor.from_local(counting(1 if rank == 3 else 2), mesh, placements, shape=(4,))
+    assert_matches(sw.distribute(counting(4), mesh, placements), counting(4), mesh)
+
+
+def test_a_rank_outside_the_mesh(rank):
+    mesh = DeviceMesh("cpu", [0])
+    if rank == 0:
+        assert_matches(sw.distribute(counting(2), mesh, ROWS), counting(2), mesh)
+    else:
+        with pytest.raises(ValueError, match="Rank 1 is not in DeviceMesh"):
+            sw.distribute(counting(2), mesh, ROWS)

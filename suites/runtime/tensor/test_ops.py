@@ -1,0 +1,203 @@
+"""Cases where the obvious way to run an op on pieces gives a wrong result."""
+
+import warnings
+
+import pytest
+import torch
+import torch.nn.functional as F
+from expecttest import assert_expected_inline
+
+import rankwise
+import shardwise as sw
+from suites.runtime.tensor.oracle import (
+    assert_matches,
+    counting,
+    every_placement,
+    mesh_of,
+    seeded,
+    spread,
+)
+
+INF = float("inf")
+
+
+@pytest.mark.ranks(2, 4)
+def test_the_mean_of_uneven_and_empty_shards(world_size):
+    x = sw.distribute(torch.arange(12.0).view(3, 4), mesh_of(world_size), [sw.Shard(0)])
+    assert x.mean().item() == 5.5
+
+
+@pytest.mark.ranks(2, only=True)
+def test_a_number_is_added_to_a_pending_sum_once(rank):
+    x = sw.ShardedTensor.from_local(torch.tensor([20.0, 25.0][rank]), mesh_of(2), [sw.Partial()])
+    assert (x + 10).item() == 55
+    assert x.add_(10).item() == 55
+    assert x.placements == (sw.Partial(),)
+
+
+@pytest.mark.ranks(2)
+def test_linear_ops_leave_a_sum_pending(world_size):
+    mesh, whole = mesh_of(world_size), counting(2, 3)
+    x = spread(whole, mesh, [sw.Partial()])
+
+    def linear(x):
+        return torch.cat([(x * 2 - x / 4).t(), -x.t()]).reshape(3, 4)[1:].mean(0)
+
+    with rankwise.calls() as calls:
+        result = linear(x)
+    assert str(calls) == ""
+    assert_matches(result, linear(whole), mesh)
+
+
+@pytest.mark.ranks(3)
+def test_a_pending_sum_is_taken_before_ops_that_only_look_linear(world_size):
+    mesh = mesh_of(world_size)
+    cases = [
+        (torch.float32, lambda x: x * 2.0),
+        (torch.float32, lambda x: x * INF),
+        (torch.float32, lambda x: x / 2),
+        (torch.float32, lambda x: x / 0),
+        (torch.float32, lambda x: x * torch.tensor(INF)),
+        (torch.float32, lambda x: x * x),
+        (torch.float32, lambda x: 1 / x),
+        (torch.float32, lambda x: torch.ones_like(x) + x.new_ones(4)),
+        (torch.float32, lambda x: (x / 2).sum(dtype=torch.int64)),
+        (torch.int64, lambda x: x // 2),
+        (torch.int64, lambda x: torch.div(x, 2, rounding_mode="trunc")),
+        (torch.int64, lambda x: (x - 1).bool()),
+        (torch.int8, lambda x: (x * 50).sum()),
+        (torch.uint8, lambda x: x * 0.5),
+    ]
+    for dtype, function in cases:
+        whole = counting(4, dtype=dtype)
+        assert_matches(function(spread(whole, mesh, [sw.Partial()])), function(whole), mesh)
+
+
+@pytest.mark.ranks(2)
+def test_type_promotion_follows_numbers_types_and_the_default_dtype(world_size):
+    mesh, whole = mesh_of(world_size), counting(3, dtype=torch.int32)
+    x = sw.distribute(whole, mesh, [sw.Shard(0)])
+    try:
+        for default in (torch.float32, torch.float64):
+            torch.set_default_dtype(default)
+            for other in (1, 1.0, True, 1j, torch.tensor(1), torch.tensor([1]), torch.tensor(1.0)):
+                assert_matches(x * other, whole * other, mesh)
+                assert_matches((x > 1) * other, (whole > 1) * other, mesh)
+            assert_matches(x.sqrt(), whole.sqrt(), mesh)
+    finally:
+        torch.set_default_dtype(torch.float32)
+
+
+@pytest.mark.ranks(2)
+def test_half_precision_reductions_do_not_overflow_on_the_way(world_size):
+    mesh, whole = mesh_of(world_size), torch.full((64,), 4096, dtype=torch.float16)
+    x = sw.distribute(whole, mesh, [sw.Shard(0)])
+    assert_matches(x.mean(), whole.mean(), mesh)
+    assert_matches(x.norm(), whole.norm(), mesh)
+
+
+@pytest.mark.ranks(3)
+def test_out_keeps_its_placements(world_size):
+    mesh, whole = mesh_of(world_size), counting(4, 4)
+    calls = [
+        lambda x, out: torch.add(x, x, alpha=2, out=out),
+        lambda x, out: torch.mul(x, 3, out=out),
+        lambda x, out: torch.mm(x, x, out=out),
+    ]
+    with warnings.catch_warnings(action="ignore"):
+        for call in calls:
+            expected = call(whole, torch.empty_like(whole))
+            for source in every_placement(2, mesh):
+                x = spread(whole, mesh, source)
+                torch.testing.assert_close(call(x, torch.empty(0, dtype=whole.dtype)), expected)
+                for target in every_placement(2, mesh):
+                    out = spread(-whole, mesh, target)
+                    assert call(x, out) is out
+                    assert out.placements == target
+                    assert_matches(out, expected, mesh)
+
+
+@pytest.mark.ranks(1, 3)
+def test_random_ops_draw_what_rank_zero_would_draw_unsharded(rank, world_size):
+    mesh, whole = mesh_of(world_size), counting(5, 4)
+    draws = [
+        lambda x: F.dropout(x, 0.5),
+        lambda x: F.dropout(x.t(), 0.5),
+        lambda x: torch.randn_like(x),
+        lambda x: x.clone().uniform_(),
+        lambda x: torch.nn.init.kaiming_normal_(x.clone()),
+        lambda x: torch.multinomial(x, 2),
+    ]
+    with warnings.catch_warnings(action="ignore"):
+        for placements in every_placement(2, mesh):
+            torch.manual_seed(0)
+            expected = [draw(whole) for draw in draws]
+            torch.manual_seed(rank)
+            for draw, plain in zip(draws, expected, strict=True):
+                assert_matches(draw(spread(whole, mesh, placements)), plain, mesh)
+
+
+@pytest.mark.ranks(2)
+def test_an_op_with_no_rule_is_right_and_warns_once(world_size):
+    mesh, whole = mesh_of(world_size), counting(5, 2)
+    x = sw.distribute(whole, mesh, [sw.Shard(0)])
+    with pytest.warns(UserWarning) as caught:
+        rolled = [x.roll(shift, 0) for shift in (1, 1, 2)]
+    assert_matches(rolled[2], whole.roll(2, 0), mesh)
+    (warning,) = caught
+    assert warning.filename == __file__
+    assert_expected_inline(
+        str(warning.message),
+        """shardwise has no sharding rule for aten.roll.default, so every rank gathers the inputs and computes all of it. The result is right, but costs the whole tensor's memory.""",
+    )
+
+
+@pytest.mark.ranks(2)
+def test_ops_with_unusual_outputs_or_hidden_writes(world_size):
+    mesh, whole = mesh_of(world_size), counting(5, 3)
+    x = sw.distribute(whole, mesh, [sw.Shard(0)])
+    plain_stats = [torch.zeros(3).double(), torch.ones(3).double()]
+    stats = [sw.distribute(stat, mesh, [sw.Shard(0)]) for stat in plain_stats]
+    with warnings.catch_warnings(action="ignore"):
+        for limit in (3, 9):  # one plan, two shapes
+            assert_matches(x[x > limit], whole[whole > limit], mesh)
+        normal = F.batch_norm(x, *stats, training=True)
+    assert_matches(normal, F.batch_norm(whole, *plain_stats, training=True), mesh)
+    assert_matches(stats[0], plain_stats[0], mesh)
+    assert torch.equal(x, whole)
+    assert not torch.equal(x, whole.where(whole < 15, 0))
+
+
+@pytest.mark.ranks(2)
+def test_inference_mode_and_autocast(world_size):
+    mesh, whole = mesh_of(world_size), counting(4, 4, dtype=torch.float32)
+    x = sw.distribute(whole, mesh, [sw.Shard(0)])
+
+    def layer(x):
+        return F.layer_norm(F.linear(x, x[:2]), (2,)).reshape(-1).double()
+
+    for mode in (torch.inference_mode, lambda: torch.autocast("cpu")):
+        with mode(), warnings.catch_warnings(action="error"):
+            assert_matches(layer(x), layer(whole), mesh)
+
+
+@pytest.mark.ranks(3)
+def test_attention_and_embedding_under_every_placement(world_size):
+    mesh, ids = mesh_of(world_size), torch.tensor([[0, 2], [2, 1], [1, 1], [0, 2]])
+    sharded_ids, mask = sw.distribute(ids, mesh, [sw.Shard(0)]), seeded(4, 1, 3, 3)
+    functions = [
+        ((4, 2, 3, 2), lambda x: F.scaled_dot_product_attention(x, x * 2, x + 1, mask)),
+        ((3, 2), lambda x: F.embedding(sharded_ids if isinstance(x, sw.ShardedTensor) else ids, x)),
+        ((4, 3), lambda x: F.cross_entropy(x, torch.tensor([0, -100, 2, 1]))),
+    ]
+    for shape, function in functions:
+        plain = seeded(*shape).requires_grad_()
+        expected = function(plain)
+        expected.square().sum().backward()
+        for placements in every_placement(len(shape), mesh):
+            x = spread(plain, mesh, placements)
+            with warnings.catch_warnings(action="error"):
+                result = function(x)
+                result.square().sum().backward()
+            assert_matches(result, expected, mesh)
+            assert_matches(x.grad, plain.grad, mesh)
