@@ -1,19 +1,45 @@
-"""Shard parameters, tensors and embeddings, with the unsharded program's results."""
+"""Shard parameters, tensors and embeddings, with the unsharded program's results.
 
-import importlib
-from typing import Any
+Only the names listed here are public.
+"""
 
-_HOMES = {
-    "params": "shard_module summon_full_params no_sync clip_grad_norm_",
-    "state": "full_state_dict load_full_state_dict sharded_state_dict load_sharded_state_dict",
-    "tensor": "distribute Shard Replicate Partial ShardedTensor",
-    "embeddings": "Table EmbeddingBags PositionWeights JaggedBatch shard_embeddings",
-    "serving": "shard_for_serving trace update_rows",
-}
+from shardwise.embeddings import (
+    EmbeddingBags,
+    JaggedBatch,
+    PositionWeights,
+    Table,
+    shard_embeddings,
+)
+from shardwise.params import clip_grad_norm_, no_sync, shard_module, summon_full_params
+from shardwise.serving import shard_for_serving, trace, update_rows
+from shardwise.state import (
+    full_state_dict,
+    load_full_state_dict,
+    load_sharded_state_dict,
+    sharded_state_dict,
+)
+from shardwise.tensor import Partial, Replicate, Shard, ShardedTensor, distribute
 
-
-def __getattr__(name: str) -> Any:
-    for home, names in _HOMES.items():
-        if name in names.split():
-            return getattr(importlib.import_module(f"shardwise.{home}"), name)
-    raise AttributeError(name)
+__all__ = [
+    "EmbeddingBags",
+    "JaggedBatch",
+    "Partial",
+    "PositionWeights",
+    "Replicate",
+    "Shard",
+    "ShardedTensor",
+    "Table",
+    "clip_grad_norm_",
+    "distribute",
+    "full_state_dict",
+    "load_full_state_dict",
+    "load_sharded_state_dict",
+    "no_sync",
+    "shard_embeddings",
+    "shard_for_serving",
+    "shard_module",
+    "sharded_state_dict",
+    "summon_full_params",
+    "trace",
+    "update_rows",
+]

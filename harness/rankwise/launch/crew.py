@@ -183,6 +183,10 @@ class LocalCrew:
                 news += [(r, host.take_stack() if r == running else starved) for r in host.ranks]
         return news
 
+    def descriptors(self) -> list[int]:
+        """What `poll` waits on, for a caller that waits on more."""
+        return [key.fd for key in self._selector.get_map().values()]
+
     def force_statuses(self, ranks: Iterable[int]) -> None:
         wanted = set(ranks)
         for host in self._hosts:

@@ -2,6 +2,7 @@
 
 import importlib
 import importlib.util
+import inspect
 import os
 import pickle
 import sys
@@ -71,7 +72,7 @@ class FunctionRunner:
         try:
             task.setting.assume()
             function, arguments = pickle.loads(task.pickled)
-            result = function(*arguments)
+            refuse_unrun(result := function(*arguments))
             fix = "Return plain data or CPU tensors."
             end = end._replace(payload=pickling.dumps(result, "the function's result", fix))
             rank.observer.warn_of_unwaited()
@@ -81,6 +82,18 @@ class FunctionRunner:
             end, failure = PhaseEnded("call", "failed", *describe(error)), error
         rank.end_phase(end, failure)
         rank.end_phase(PhaseEnded("teardown", "passed"))
+
+
+def refuse_unrun(result: object) -> None:
+    """Fail a test whose body has not run, as it only made a coroutine or a generator."""
+    if inspect.iscoroutine(result) or inspect.isgenerator(result):
+        result.close()
+    elif not inspect.isasyncgen(result):
+        return
+    raise TypeError(
+        f"it returned a {type(result).__name__}, so its body never ran. "
+        "Make it a plain function, with no `async` or `yield`."
+    )
 
 
 def _preload(setting: object) -> bool:

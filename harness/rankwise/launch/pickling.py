@@ -2,6 +2,7 @@
 
 import io
 import marshal
+import sys
 from types import CodeType
 from typing import Any
 
@@ -14,6 +15,9 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         # run the same interpreter, so marshal is safe.
         if isinstance(obj, CodeType):
             return marshal.loads, (marshal.dumps(obj),)
+        torch = sys.modules.get("torch")
+        if torch and isinstance(obj, torch.Tensor) and obj.device.type == "sim":
+            raise TypeError("sim exists only inside ranks, so call .cpu() on its tensors")
         return super().reducer_override(obj)
 
 

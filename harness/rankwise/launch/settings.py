@@ -3,7 +3,6 @@
 import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, fields
-from difflib import get_close_matches
 from numbers import Integral, Real
 
 BACKENDS = ("gloo", "threads", "nccl")
@@ -74,9 +73,7 @@ def read_name(given: object, what: str, choices: tuple[str, ...]) -> str:
     name = str(given).strip().lower()
     if name in choices:
         return name
-    guesses = get_close_matches(name, choices, n=1)
-    guess = f" Did you mean {guesses[0]!r}?" if guesses else ""
-    raise SettingError(f"{given!r} is not a {what}. Use {_either(choices)}.{guess}")
+    raise SettingError(f"{given!r} is not a {what}. Use {_either(choices)}.")
 
 
 def read_timeout(seconds: object) -> float:

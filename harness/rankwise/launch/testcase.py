@@ -10,7 +10,7 @@ import expecttest
 
 from rankwise.launch import settings
 from rankwise.launch.failure import RankFailure
-from rankwise.launch.function_host import Ending
+from rankwise.launch.function_host import Ending, refuse_unrun
 from rankwise.launch.launcher import TooFewGpus
 from rankwise.launch.run import call_on_ranks
 from rankwise.rank import context
@@ -130,18 +130,6 @@ def _refusing_to_pass_unrun(method: Callable[[], object]) -> Callable[[], None]:
         refuse_unrun(method())
 
     return checked
-
-
-def refuse_unrun(result: object) -> None:
-    """Fail a test whose body has not run, as it only made a coroutine or a generator."""
-    if inspect.iscoroutine(result) or inspect.isgenerator(result):
-        result.close()
-    elif not inspect.isasyncgen(result):
-        return
-    raise TypeError(
-        f"the test returned a {type(result).__name__}, so its body never ran. "
-        "Make it a plain function, with no `async` or `yield`."
-    )
 
 
 def _expects_failure(case: unittest.TestCase, method: object) -> bool:

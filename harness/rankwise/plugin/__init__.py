@@ -31,7 +31,7 @@ def pytest_configure(config: pytest.Config) -> None:
     config.pluginmanager.register(Summary(), "rankwise-summary")
     if chosen.adopt:
         config.pluginmanager.import_plugin("rankwise.plugin.adopt")
-    if chosen.attach and not config.pluginmanager.has_plugin("rankwise-clean"):
+    if chosen.attach:
         config.pluginmanager.import_plugin("rankwise.plugin.attach")
     if os.environ.get("EXPECTTEST_ACCEPT"):
         from rankwise.plugin.accepting import Accepting

@@ -42,6 +42,7 @@ class Accepting:
 
     def pytest_terminal_summary(self, terminalreporter: pytest.TerminalReporter) -> None:
         count, complaints = self._result
-        terminalreporter.line(f"expecttest: rewrote {count} snapshot{'s' * (count != 1)}")
+        if count:
+            terminalreporter.line(f"expecttest: rewrote {count} snapshot{'s' * (count != 1)}")
         for complaint in complaints:
             terminalreporter.line(complaint, red=True)

@@ -95,7 +95,8 @@ class ItemRunner:
 
         def tear_down() -> None:
             hook.pytest_runtest_teardown(item=item, nextitem=nextitem)
-            rank.observer.warn_of_unwaited()
+            if not rank.cut_short:
+                rank.observer.warn_of_unwaited()
 
         set_up = self._run_phase(rank, item, "setup", partial(hook.pytest_runtest_setup, item=item))
         if set_up and not self._config.getoption("setuponly", False):

@@ -26,6 +26,8 @@ def command(item: pytest.Item, plan: Plan, seed: int) -> str:
     chosen = config.stash[options.KEY]
     path = os.path.relpath(item.path, config.invocation_params.dir)
     words = ["pytest", f"{path}::{item.nodeid.partition('::')[2]}"]
+    if chosen.attach:
+        words[:0] = ["torchrun", "--standalone", f"--nproc-per-node={plan.size}", "-m"]
     words += [f"--ranks={plan.size}", f"--rank-backend={plan.backend}", f"--rank-seed={seed}"]
     values = {
         "rank_device": chosen.device,
@@ -38,12 +40,13 @@ def command(item: pytest.Item, plan: Plan, seed: int) -> str:
         "rank_reuse": chosen.reuse,
         "rank_adopt": chosen.adopt,
         "rank_require_devices": chosen.require_devices,
+        "rank_attach": chosen.attach,
     }
     words += [options.flag(name) for name, on in switches.items() if on]
-    return shlex.join([*words, *_other_options(config)])
+    return shlex.join([*words, *other_options(config)])
 
 
-def _other_options(config: pytest.Config) -> Iterator[str]:
+def other_options(config: pytest.Config) -> Iterator[str]:
     known = pytest_internals.options_by_flag(config)
     given = [*shlex.split(os.environ.get("PYTEST_ADDOPTS", "")), *config.invocation_params.args]
     try:

@@ -41,7 +41,13 @@ class Rank:
         self.number, self.layout, self.device = number, layout, device
         self.observer, self.account, self._line = observer, account, line
         self.parked = False  # held or finished: its main thread makes no calls
+        self.cut_short = False  # by a failure or a skip
         self.error: BaseException | None = None  # its first failure, for a debugger
+
+    def begin(self, trace: bool) -> None:
+        self.observer.begin(trace)
+        self.account.reset_peak()
+        self.parked, self.cut_short, self.error = False, False, None
 
     def end_phase(self, end: PhaseEnded, error: BaseException | None = None) -> None:
         """Report a phase, and after one that did not pass, wait to be released.
@@ -53,6 +59,7 @@ class Rank:
         holds = end.outcome != "passed" and end.phase != "teardown"
         with self.observer.lock:
             self.parked = holds
+            self.cut_short |= holds
             self._line.send(end)
         if holds:
             self._line.hold()

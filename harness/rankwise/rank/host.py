@@ -113,8 +113,7 @@ class Host:
         return Status(tuple(waits[thread] for thread in ordered), busy, frames.stack_of(places))
 
     def run_rank(self, rank: Rank, job: Job) -> None:
-        rank.observer.begin(job.trace)
-        rank.parked, rank.error = False, None
+        rank.begin(job.trace)
         try:
             if rank.number not in self._default_groups:
                 self._start(rank)
@@ -124,7 +123,6 @@ class Host:
         else:
             self.send(Began())
             world.seed_rank(job.seed, rank.number, rank.device)
-            rank.account.reset_peak()
             self.runner.run(rank, job.task)
         self.finish(rank)
 

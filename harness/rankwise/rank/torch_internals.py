@@ -30,6 +30,7 @@ def never_compile(function: Callable[..., Any]) -> None:
     frames: Any = torch._C._dynamo.eval_frame
     skip = frames._FrameAction.SKIP
     frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+    vars(function)["_torchdynamo_disable"] = True  # nor inline it into a compiled caller
 
 
 def at_end_of_backward(callback: Callable[[], None]) -> None:

@@ -1,0 +1,29 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+INSTALLED := $(VENV)/.installed
+# A file at a time, so that a session which many tests of a file share is run once.
+PYTEST := $(BIN)/pytest -n auto --dist=loadfile
+
+.PHONY: regressions test lint bench
+
+regressions: $(INSTALLED)
+	$(BIN)/pytest -n auto suites/regressions
+
+test: $(INSTALLED)
+	$(PYTEST) --rank-backend=gloo,threads
+
+lint: $(INSTALLED)
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: $(INSTALLED)
+	$(BIN)/pip install --quiet --no-deps --requirement configs/torchrec.txt
+	$(BIN)/python -m benchmarks
+
+$(INSTALLED): pyproject.toml configs/constraints.txt
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet --constraint configs/constraints.txt --editable '.[dev]'
+	touch $@

@@ -1,0 +1,202 @@
+"""The verdict layer by itself: events in, a ruling out, and no process started."""
+
+import gc
+import tracemalloc
+
+import pytest
+from expecttest import assert_expected_inline
+
+from rankwise.verdict.events import (
+    Entered,
+    Exited,
+    Fenced,
+    Finished,
+    Line,
+    PhaseEnded,
+    Received,
+    Status,
+    Withdrawn,
+)
+from rankwise.verdict.grid import grid
+from rankwise.verdict.judge import Clear, Judge
+from rankwise.verdict.signature import Group, Signature, Spec
+from rankwise.verdict.text import spans
+
+SITE = Line("train.py", 41, "step", "dist.all_reduce(loss)")
+FOUR = (Spec("float32", (4,)),)
+
+
+class Ranks:
+    def __init__(self, size):
+        self.judge, self.size, self.tickets = Judge(size), size, [0] * size
+        for rank in range(size):
+            self.judge.feed(rank, PhaseEnded("setup", "passed"))
+
+    def call(self, rank, op="all_reduce", group="0", tensors=FOUR, stream=None, **fields):
+        members = Group(group, range(self.size), default=group == "0")
+        self.judge.feed(rank, Entered(members, Signature(op, tensors, **fields), SITE, "", stream))
+        self.tickets[rank] += 1
+        return self.tickets[rank] - 1
+
+    def wait(self, rank, *tickets, busy=False, probes=2):
+        for _ in range(probes):
+            self.judge.feed(rank, Status((tickets,) if tickets else (), busy, ()))
+
+    def finish(self, *ranks):
+        for rank in ranks or range(self.size):
+            self.judge.feed(rank, PhaseEnded("call", "passed"))
+            self.judge.feed(rank, PhaseEnded("teardown", "passed"))
+            self.judge.feed(rank, Finished(True))
+            self.wait(rank)
+
+    def ruling(self, impatient=False):
+        ruling = self.judge.rule(impatient)
+        if isinstance(ruling, Clear):
+            return "clear"
+        return ruling and (ruling.kind, ruling.blamed)
+
+
+def test_a_test_passes_only_when_every_rank_has_finished():
+    ranks = Ranks(2)
+    ranks.finish(0)
+    assert ranks.ruling(impatient=True) is None
+    ranks.finish(1)
+    assert ranks.ruling() == "clear"
+
+
+def test_a_mismatch_waits_for_the_rest_and_outranks_its_crash():
+    ranks = Ranks(3)
+    ranks.wait(0, ranks.call(0))
+    ranks.call(1, "barrier", tensors=())
+    ranks.judge.feed(1, Exited("was killed by SIGABRT", ()))
+    assert ranks.ruling() is None
+    assert ranks.ruling(impatient=True) == ("mismatch", (0, 1))
+    ranks.wait(2, ranks.call(2))
+    assert ranks.ruling() == ("mismatch", (1,))
+
+
+def test_a_lost_peer_is_not_the_cause_even_when_it_is_heard_first():
+    ranks = Ranks(2)
+    ranks.wait(1, ranks.call(1))
+    ranks.judge.feed(0, PhaseEnded("call", "failed", "RuntimeError: Connection closed by peer"))
+    ranks.wait(0)
+    assert ranks.ruling() is None
+    ranks.judge.feed(1, Exited("was killed by SIGKILL", ()))
+    assert ranks.ruling() == ("crash", (1,))
+
+
+@pytest.mark.parametrize(
+    ("status", "ruling"),
+    [({}, ("deadlock", (0, 1))), ({"busy": True}, None), ({"probes": 1}, None)],
+)
+def test_a_cycle_is_proved_only_by_idle_ranks_seen_twice(status, ruling):
+    ranks = Ranks(2)
+    ranks.wait(0, ranks.call(0, "recv", peer=1))
+    ranks.wait(1, ranks.call(1, "recv", peer=0), **status)
+    assert ranks.ruling(impatient=True) == ruling
+
+
+def test_a_receive_from_any_source_is_stuck_only_if_every_source_is():
+    ranks = Ranks(3)
+    ranks.wait(0, ranks.call(0, "recv"))
+    ranks.finish(1)
+    assert ranks.ruling(impatient=True) is None
+    ranks.finish(2)
+    assert ranks.ruling() == ("deadlock", (1, 2))
+
+
+@pytest.mark.parametrize(("second", "ruling"), [(1, "clear"), (None, ("deadlock", (0,)))])
+def test_a_receive_from_any_source_takes_the_send_that_it_heard(second, ruling):
+    ranks = Ranks(3)
+    ranks.call(1, "send", peer=0)
+    ranks.call(2, "send", peer=0)
+    ranks.judge.feed(0, Received(ranks.call(0, "recv"), 2))
+    if second:
+        ranks.call(0, "recv", peer=second)
+    ranks.finish()
+    assert ranks.ruling() == ruling
+
+
+@pytest.mark.parametrize("refused", ["all_reduce", "all_gather"])
+def test_a_withdrawn_call_never_took_place(refused):
+    ranks = Ranks(2)
+    ranks.call(0)
+    ranks.judge.feed(1, Withdrawn(ranks.call(1, refused)))
+    ranks.call(1)
+    ranks.finish()
+    assert ranks.ruling() == "clear"
+
+
+@pytest.mark.parametrize(("streams", "ruling"), [((0, 0), ("deadlock", (0, 1))), ((0, 1), None)])
+def test_nccl_groups_in_opposite_order_deadlock_on_one_stream(streams, ruling):
+    ranks = Ranks(2)
+    for rank, order in enumerate(("ab", "ba")):
+        for group, stream in zip(order, streams, strict=True):
+            ranks.judge.feed(rank, Fenced(ranks.call(rank, group=group, stream=stream), stream))
+    assert ranks.ruling(impatient=True) == ruling
+
+
+def test_a_skip_outranks_a_rank_whose_stream_waits_for_it():
+    ranks = Ranks(2)
+    ranks.judge.feed(0, Fenced(ranks.call(0, stream=0), 0))
+    ranks.judge.feed(1, PhaseEnded("call", "skipped"))
+    ranks.wait(1)
+    assert ranks.ruling() == "clear"
+
+
+@pytest.mark.parametrize("stream", [None, 0])
+def test_matched_calls_are_forgotten(stream):
+    ranks = Ranks(2)
+
+    def bytes_after(steps):
+        for _ in range(steps):
+            for rank in (0, 1):
+                ticket = ranks.call(rank, stream=stream)
+                ranks.judge.feed(rank, Fenced(ticket, 0))
+                ranks.call(rank, ["send", "recv"][rank], peer=1 - rank)
+        gc.collect()
+        return tracemalloc.get_traced_memory()[0]
+
+    tracemalloc.start()
+    try:
+        early = bytes_after(2500)
+        assert bytes_after(5000) - early < 200_000
+    finally:
+        tracemalloc.stop()
+
+
+def test_a_thousand_ranks_that_all_differ_fit_a_screen():
+    ranks = Ranks(1024)
+    for rank in range(1024):
+        ranks.call(rank, tensors=(Spec("float32", (max(rank - 511, 1),)),))
+    assert_expected_inline(
+        str(ranks.judge.rule(impatient=True)),
+        """\
+mismatch: ranks disagree on collective #1 of the default group
+
+  ranks 0-512      all_reduce float32[1]   train.py:41   dist.all_reduce(loss)
+  rank 513         all_reduce float32[2]   train.py:41   dist.all_reduce(loss)
+  rank 514         all_reduce float32[3]   train.py:41   dist.all_reduce(loss)
+  rank 515         all_reduce float32[4]   train.py:41   dist.all_reduce(loss)
+  rank 516         all_reduce float32[5]   train.py:41   dist.all_reduce(loss)
+  rank 517         all_reduce float32[6]   train.py:41   dist.all_reduce(loss)
+  rank 518         all_reduce float32[7]   train.py:41   dist.all_reduce(loss)
+  rank 519         all_reduce float32[8]   train.py:41   dist.all_reduce(loss)
+  ranks 520-1023   (504 more, not shown)""",
+    )
+
+
+def test_spans_fold_runs():
+    assert spans([3, 0, 1]) == "0-1,3"
+    assert spans(range(0, 100, 2)) == "0,2,4,6,8,10,12,14,...,96,98"
+
+
+def test_the_grid():
+    rows = {"test_mean[gloo]": dict(enumerate("..F.F", 1)), "test_max[gloo]": {2: ".", 4: "F"}}
+    assert_expected_inline(
+        "\n".join(grid(rows)),
+        """\
+ranks                     1  2  3  4  5
+test_mean[gloo]           .  .  F  .  F    smallest failing: 3
+test_max[gloo]               .     F       smallest failing: 4""",
+    )
