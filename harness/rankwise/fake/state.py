@@ -186,14 +186,18 @@ class Loggers:
                 self._follow(logger, name)
             object.__setattr__(logger, name, value)
 
-        def add_handler(logger: logging.Logger, handler: logging.Handler) -> None:
-            self._follow(logger, "handlers")
-            inherited_add(logger, handler)
-
-        inherited_add = logging.Logger.addHandler
-        logging.Logger.__setattr__ = note  # type: ignore[method-assign, assignment]
-        logging.Logger.addHandler = add_handler  # type: ignore[method-assign, assignment]
+        logger_class: Any = logging.Logger
+        logger_class.__setattr__ = note
+        logger_class.addHandler = self._following_handlers(logger_class.addHandler)
+        logger_class.removeHandler = self._following_handlers(logger_class.removeHandler)
         self._follow(logging.root, "handlers")
+
+    def _following_handlers(self, change: Callable[..., None]) -> Callable[..., None]:
+        def method(logger: logging.Logger, hdlr: logging.Handler) -> None:
+            self._follow(logger, "handlers")
+            change(logger, hdlr)
+
+        return method
 
     def _follow(self, logger: logging.Logger, name: str) -> None:
         if (logger, name) not in self._initial:

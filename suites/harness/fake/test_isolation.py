@@ -38,6 +38,10 @@ SETTINGS = {
         lambda: torch.set_float32_matmul_precision("medium"),
     ),
     "anomalies": (torch.is_anomaly_enabled, lambda: torch.set_anomaly_enabled(True)),
+    "module hooks": (
+        lambda: torch.nn.Identity()("input"),
+        lambda: torch.nn.modules.module.register_module_forward_hook(lambda *_: "hooked"),
+    ),
     "environment": (lambda: os.environ.get("OWN"), lambda: os.environ.update(OWN="yes")),
     "directory": (os.getcwd, lambda: os.chdir("/")),
     "path": (lambda: list(sys.path), lambda: sys.path.append("/nowhere")),
@@ -144,15 +148,14 @@ def test_device_memory_counts_one_ranks_tensors(rank, world_size, rank_device):
     assert own[0] == world_size
 
 
-@on_both
+@pytest.mark.ranks(4, backend=["threads", "gloo"], only=True)
 def test_dtensor_plans_are_not_served_to_other_ranks():
-    mesh = dist.init_device_mesh("cpu", (3,))
-    whole = torch.arange(28.0).reshape(4, 7)
-    for dim in (0, 1):
-        sharded = distribute_tensor(whole, mesh, [Shard(dim)])
-        assert torch.equal(sharded.new_ones(4, 7).full_tensor(), torch.ones(4, 7))
-        assert torch.equal(sharded.redistribute(mesh, [Shard(1 - dim)]).full_tensor(), whole)
-        assert torch.equal(sharded.unsqueeze(2).view(4, 7).full_tensor(), whole)
+    mesh = dist.init_device_mesh("cpu", (2, 2))
+    whole = torch.arange(35.0).reshape(5, 7)
+    # Split unevenly twice over, so the plan for gathering it depends on the rank.
+    sharded = distribute_tensor(whole, mesh, [Shard(0), Shard(0)])
+    assert torch.equal(sharded.full_tensor(), whole)
+    assert (sharded * 2).device_mesh.get_coordinate() == mesh.get_coordinate()
 
 
 @on_both

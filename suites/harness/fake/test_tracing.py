@@ -11,19 +11,25 @@ pytestmark = pytest.mark.ranks(2, backend="threads", timeout=120)
 
 
 @torch.compile(backend="eager", fullgraph=True)
-def sum_of_ranks(x):
-    own = x + dist.get_rank()
-    total = own.clone()
-    dist.all_reduce(total)
-    return own, functional.all_reduce(total, "max", dist.group.WORLD)
+def add_rank(x):
+    return x + dist.get_rank()
 
 
 # More ranks than Dynamo allows a function recompilations.
 @pytest.mark.ranks(10, backend="threads", timeout=120)
-def test_each_rank_compiles_with_its_own_rank(rank, world_size):
+def test_each_rank_compiles_with_its_own_rank(rank):
     for _ in range(2):
-        own, total = sum_of_ranks(torch.zeros(1))
-        assert (own.item(), total.item()) == (rank, sum(range(world_size)))
+        assert add_rank(torch.zeros(1)) == rank
+        dist.barrier()
+
+
+def test_collectives_compile_into_one_graph(world_size):
+    @torch.compile(backend="eager", fullgraph=True)
+    def sum_twice(x):
+        dist.all_reduce(x)
+        return functional.all_reduce(x, "sum", dist.group.WORLD)
+
+    assert sum_twice(torch.ones(1)) == world_size**2
 
 
 def test_a_rank_can_wait_in_the_middle_of_compiling(world_size):

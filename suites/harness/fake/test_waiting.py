@@ -10,6 +10,7 @@ from time import sleep
 import pytest
 import torch
 import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
 from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
 from torch.distributed.distributed_c10d import _get_default_store
@@ -249,6 +250,13 @@ def test_a_thread_that_a_rank_starts_knows_its_rank_but_cannot_communicate(rank)
             with pytest.raises(RuntimeError, match="only a rank's own thread"):
                 pool.submit(use).result()
     work.wait()
+
+
+@on_threads
+def test_a_background_checkpoint_fails_clearly(shared_tmp_path):
+    saving = dcp.async_save({"x": torch.ones(1)}, checkpoint_id=shared_tmp_path)
+    with pytest.raises(BaseException, match="only a rank's own thread"):
+        saving.result()
 
 
 @on_both
