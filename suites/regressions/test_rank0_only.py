@@ -84,6 +84,6 @@ def test_writeback_is_refused_before_any_collective(param_dtype, rank_device):
         assert str(calls) == ""
         assert_expected_inline(
             str(refusal.value),
-            """writeback=True needs full parameters on every rank, but rank0_only=True gathers them on rank 0 alone. Pass writeback=False.""",  # noqa: E501
+            """writeback=True needs full parameters on every rank, but rank0_only=True gathers them on rank 0 alone. Pass writeback=False.""",
         )
     assert_trains(model, plain, rank_device, param_dtype)

@@ -2,6 +2,8 @@
 
 import builtins
 import contextlib
+import hashlib
+import pickle
 from collections.abc import Iterator
 from typing import Any
 
@@ -33,6 +35,13 @@ def all_or_none(group: dist.ProcessGroup | None = None) -> Iterator[None]:
 
 def require_same(value: object, what: str, group: dist.ProcessGroup | None = None) -> None:
     """Raise ValueError on every rank unless all pass an equal, picklable value."""
+    # Equal digests settle it in one tiny collective. Unequal ones prove nothing, as equal values
+    # may pickle differently.
+    digest = int.from_bytes(hashlib.sha256(pickle.dumps(value)).digest()[:7])
+    bounds = torch.tensor([digest, -digest], device=transport_device(group))
+    dist.all_reduce(bounds, dist.ReduceOp.MIN, group=group)
+    if not bounds.sum():
+        return
     first = [value]
     dist.broadcast_object_list(first, group=group, group_src=0)
     with all_or_none(group):

@@ -37,6 +37,7 @@ class Backward:
         self.trainable = bucket.trainable()
         self.next: Backward | None = None  # whose parameters to prefetch
         self.lent = False  # the whole parameters may be read where no `Output` would restore them
+        self.in_forward = False  # a module may call backward in its own forward, and go on
         self._reducer = reducer
         self._running = running
         self._versions = self._shard_versions()
@@ -95,7 +96,7 @@ class Backward:
             self._leaves = []
             self._running.remove(self)
             self.bucket.uninstall(self)
-        if self.lent:
+        if self.lent or self.in_forward:
             self.full.forget()
         else:
             self.full.free()

@@ -20,7 +20,9 @@ class Forward:
         self._token: torch.Tensor | None = None
 
     def wait(self) -> None:
-        self._tensors = self._tensors or self.state.full.tensors()
+        # A forward that is reused keeps its tensors, but a backward may have freed their memory.
+        tensors = self.state.full.tensors()
+        self._tensors = self._tensors or tensors
 
     def install(self, guest: object) -> None:
         state = self.state
@@ -30,11 +32,13 @@ class Forward:
             self._token, *trainable = Gather.apply(state, collect, trainable)
             for index, tensor in zip(state.trainable, trainable, strict=True):
                 self._tensors[index] = tensor
+        state.in_forward = True
         state.bucket.install(guest, self._tensors)
 
     def finish(self, output: Any, *, free: bool) -> tuple[Any, bool]:
         """Return the output to give the caller, and whether a backward can pass through it."""
         state = self.state
+        state.in_forward = False
         if state.full.was_written():
             warnings.warn(
                 "A sharded module wrote to its parameters during forward. The write reached a "

@@ -36,6 +36,7 @@ class RowLayout(Layout):
         return whole if box is None else box.of(whole)
 
 
+@torch.inference_mode(False)
 def reshape_in_place(parameter: torch.Tensor, value: torch.Tensor) -> None:
     """Give a parameter new values of another shape, and no gradient.
 

@@ -12,6 +12,7 @@ from torch import nn
 
 from shardwise import comm
 from shardwise.params import slots
+from shardwise.params.broadcast import from_rank0
 from shardwise.params.bucket import Bucket
 from shardwise.params.offload import Uploader, to_rest
 from shardwise.params.options import Options
@@ -69,11 +70,12 @@ def shard_module(
             _check_tie(name, parameter, options)
     comm.require_same(_describe(tensors, options), "the module to shard", group)
 
-    for parameter in parameters.values():
-        if layout_of(parameter) is None:
-            _cut(parameter, options)
+    whole = [p for p in dict.fromkeys(parameters.values()) if layout_of(p) is None]
+    values = from_rank0([*whole, *buffers.values()], options)
+    for parameter in whole:
+        _cut(parameter, next(values), options)
     for buffer in buffers.values():
-        buffer.data = _from_rank0(buffer, options).to(options.device)
+        buffer.data = next(values).to(options.device)
     _make_units(module, list(members.values()), options)
     return module
 
@@ -95,31 +97,19 @@ def _own_parameters(module: nn.Module) -> dict[str, torch.Tensor]:
     }
 
 
-def _cut(parameter: torch.Tensor, options: Options) -> None:
+def _cut(parameter: torch.Tensor, value: torch.Tensor, options: Options) -> None:
     layout = RowLayout.of(tuple(parameter.shape), options)
-    shard = to_rest(layout.shard(_from_rank0(parameter, options)), options, copy=True)
-    reshape_in_place(parameter, shard)
+    reshape_in_place(parameter, to_rest(layout.shard(value), options, copy=True))
     set_layout(parameter, layout)
-
-
-def _from_rank0(tensor: torch.Tensor, options: Options) -> torch.Tensor:
-    device = comm.transport_device(options.group)
-    if device.type == options.device.type:
-        device = options.device
-    value = tensor.detach().to(device, copy=True, memory_format=torch.contiguous_format)
-    if value.numel():
-        # As bytes, since backends do not know every dtype.
-        dist.broadcast(value.view(-1).view(torch.uint8), group=options.group, group_src=0)
-    return value
 
 
 def _make_units(module: nn.Module, members: list[nn.Module], options: Options) -> None:
     kinds: defaultdict[tuple[torch.dtype, bool], list[slots.Slot]] = defaultdict(list)
+    mixed = options.param_dtype is not None or options.reduce_dtype is not None
     for member in dict.fromkeys(members):
         # Batch norm needs its weights in the dtype of its statistics, whatever its input's is.
         has_statistics = getattr(member, "running_mean", None) is not None
         for slot in slots.claim(member, list(_own_parameters(member))):
-            mixed = options.param_dtype is not None or options.reduce_dtype is not None
             exempt = has_statistics or not slot.parameter.is_floating_point()
             kinds[slot.parameter.dtype, mixed and exempt].append(slot)
     exact = dataclasses.replace(options, param_dtype=None, reduce_dtype=None)

@@ -105,6 +105,7 @@ def _marked(parameters: Sequence[nn.Parameter]) -> Iterator[None]:
             set_layout(parameter, layout)
 
 
+@torch.inference_mode(False)  # a parameter cannot hold an inference tensor
 def _gather(
     bucket: Bucket, device: torch.device | None, with_grads: bool
 ) -> tuple[list[torch.Tensor], Sequence[torch.Tensor | None]]:
@@ -138,6 +139,7 @@ def _become(parameter: nn.Parameter, value: torch.Tensor, grad: torch.Tensor | N
     parameter.grad = grad
 
 
+@torch.inference_mode(False)
 def _restore(
     parameter: nn.Parameter,
     shard: torch.Tensor,

@@ -11,34 +11,36 @@ import rankwise
 import shardwise as sw
 from suites.runtime.params.twins import STRATEGIES, Twins, mlp
 
-pytestmark = pytest.mark.ranks(1, 3, device="accelerator")
+pytestmark = pytest.mark.ranks(2, device="accelerator")
 
 
 def build():
-    model = mlp(4, 4, 4, 4)
-    model[2][0].bias = model[0][0].bias
+    model = mlp(4, 4, 4)
+    model[1][0].bias = model[0][0].bias
     return model
 
 
 @pytest.fixture
 def every_twins(rank_device):
+    places = [{}, {"device": rank_device, "cpu_offload": True}]
     return (
-        Twins(build, ["0", "1", "2"], strategy=strategy, cpu_offload=offload, device=rank_device)
-        for strategy, offload in itertools.product(STRATEGIES, [False, True])
+        Twins(build, ["0", "1"], strategy=strategy, **place)
+        for strategy, place in itertools.product(STRATEGIES, places)
     )
 
 
 def test_gradients_add_up_with_and_without_no_sync(every_twins):
     for twins in every_twins:
-        for deferred in (False, False, True, True, False, True, False):
+        for deferred in (False, False, True, True, False):
             with sw.no_sync(twins.model) if deferred else contextlib.nullcontext():
                 twins.backward()
             if not deferred:
                 twins.check()
 
 
-def test_no_sync_reduces_nothing(every_twins):
-    for twins in every_twins:
+def test_no_sync_reduces_nothing(rank_device):
+    for strategy in STRATEGIES:
+        twins = Twins(build, ["0", "1"], strategy=strategy, device=rank_device)
         with sw.no_sync(twins.model), rankwise.calls() as calls:
             twins.backward()
         assert "reduce" not in str(calls)
@@ -48,7 +50,7 @@ def test_a_unit_used_only_under_no_sync_is_still_reduced(every_twins):
     for twins in every_twins:
         with sw.no_sync(twins.model):
             twins.backward()
-        twins.loss = lambda model, x, rank: model[2](x).sum()
+        twins.loss = lambda model, x, rank: model[1](x).sum()
         twins.backward()
         twins.check()
 

@@ -1,5 +1,4 @@
 """Bad input raises a clear error on every rank, hangs none, and changes nothing."""
-# ruff: noqa: E501
 
 import copy
 

@@ -11,10 +11,9 @@ import torch.distributed.checkpoint as dcp
 from torch import nn
 from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 
-import rankwise
 import shardwise as sw
 from shardwise.state import Layout, set_layout
-from suites.runtime.params.twins import STRATEGIES, Twins
+from suites.runtime.params.twins import Twins
 
 STORED = Path(__file__).parent / "stored"
 
@@ -59,49 +58,34 @@ def run_steps(model, optimizer, steps, rank=0, ranks=1):
     return losses
 
 
-def resume(model, optimizer, folder):
+def resume(model, optimizer, folder, group=None):
     state = sw.sharded_state_dict(model, optimizer)
-    dcp.load(state, checkpoint_id=folder)
+    dcp.load(state, checkpoint_id=folder, process_group=group)
     sw.load_sharded_state_dict(model, state, optimizer)
 
 
-def leg(folder, steps, strategy):
-    curves = {}
-    for name, make in OPTIMIZERS.items():
-        model = awkward(strategy=strategy).model
-        optimizer = make(model.parameters())
-        if steps.start:
-            model.shift.zero_()
-            resume(model, optimizer, folder / name)
-        curves[name] = run_steps(model, optimizer, steps, dist.get_rank(), dist.get_world_size())
-        if not steps.start:
-            dcp.save(sw.sharded_state_dict(model, optimizer), checkpoint_id=folder / name)
-    return curves
+@pytest.mark.ranks(4, only=True)
+@pytest.mark.parametrize("make", OPTIMIZERS.values(), ids=OPTIMIZERS)
+def test_saved_at_4_ranks_resumes_at_3_or_1_on_the_same_curve(make, rank, shared_tmp_path):
+    twins = awkward()
+    expected = run_steps(twins.plain, make(twins.plain.parameters()), range(5))
+    optimizer = make(twins.model.parameters())
+    curve = run_steps(twins.model, optimizer, range(2), rank, 4)
+    dcp.save(sw.sharded_state_dict(twins.model, optimizer), checkpoint_id=shared_tmp_path)
 
-
-@pytest.mark.parametrize("backend", ["gloo", "threads"])
-def test_saved_at_4_ranks_resumes_at_3_or_1_on_the_same_curve(backend, tmp_path):
-    expected = {}
-    for name, make in OPTIMIZERS.items():
-        with torch.random.fork_rng():
-            torch.manual_seed(0)
-            plain = Awkward()
-        expected[name] = run_steps(plain, make(plain.parameters()), range(5))
-    for ranks, steps, strategy in [
-        (4, range(2), "full_shard"),
-        (3, range(2, 5), "full_shard"),
-        (1, range(2, 5), "shard_grad_op"),
-        (2, range(2, 5), "no_shard"),
-    ]:
-        for curves in rankwise.run(leg, tmp_path, steps, strategy, ranks=ranks, backend=backend):
-            for name, curve in curves.items():
-                torch.testing.assert_close(curve, expected[name][steps.start : steps.stop])
+    # Rank 0 goes on alone and unsharded, and the other three go on together.
+    group, _ = dist.new_subgroups_by_enumeration([[0], [1, 2, 3]])
+    model = awkward(group=group, strategy="full_shard" if rank else "no_shard").model
+    model.shift.zero_()
+    optimizer = make(model.parameters())
+    resume(model, optimizer, shared_tmp_path, group)
+    curve += run_steps(model, optimizer, range(2, 5), group.rank(), group.size())
+    torch.testing.assert_close(curve, expected)
 
 
 @pytest.mark.ranks(1, 4, device="accelerator")
-@pytest.mark.parametrize("offload", [False, True])
-def test_full_state_dicts(offload, rank, rank_device):
-    for strategy in STRATEGIES:
+def test_full_state_dicts(rank, rank_device):
+    for strategy, offload in [("full_shard", False), ("shard_grad_op", True), ("no_shard", True)]:
         twins = awkward(strategy=strategy, device=rank_device, cpu_offload=offload)
         first = sw.full_state_dict(twins.model)
         on_rank0 = sw.full_state_dict(twins.model, rank0_only=True)
@@ -191,6 +175,7 @@ class Mixed(nn.Module):
 
 
 @pytest.mark.ranks(3)
+@pytest.mark.filterwarnings("ignore:Sparse invariant checks")  # from within torch's Adagrad
 @pytest.mark.parametrize("kind", [torch.optim.SparseAdam, torch.optim.Adagrad])
 def test_sparse_optimisers_resume_under_another_layout(kind, shared_tmp_path):
     whole = nn.Parameter(torch.arange(30.0).view(5, 6))

@@ -1,12 +1,11 @@
 """Drawn models, options and steps, against the unsharded program."""
 
 import contextlib
-import os
 from dataclasses import dataclass
 
 import pytest
 import torch
-from hypothesis import Phase, given, seed, settings
+from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 from torch import nn
 from torch.utils.checkpoint import checkpoint
@@ -14,6 +13,8 @@ from torch.utils.checkpoint import checkpoint
 import rankwise
 import shardwise as sw
 from suites.runtime.params.twins import STRATEGIES, Twins
+
+EACH = 5  # programs at each rank count
 
 
 @dataclass(frozen=True)
@@ -34,7 +35,7 @@ class Program:
     order: list[int]  # layers may run twice, or never
     strategy: str
     offload: bool
-    on_sim: bool
+    on_device: bool
     deferred: list[bool]
     max_norm: float | None
 
@@ -88,7 +89,7 @@ class Model(nn.Module):
         return x
 
 
-def check(program):
+def check(program, device):
     units = []
     for index, layer in enumerate(program.layers):
         units += [f"blocks.{index}.up"] * layer.sharded_inside + [f"blocks.{index}"] * layer.sharded
@@ -99,7 +100,7 @@ def check(program):
         loss=lambda model, x, rank: model(x, rank).sin().mean(),
         strategy=program.strategy,
         cpu_offload=program.offload,
-        device="sim" if program.on_sim else "cpu",
+        device=device if program.on_device else "cpu",
     )
     for deferred in program.deferred:
         with sw.no_sync(twins.model) if deferred else contextlib.nullcontext():
@@ -108,35 +109,33 @@ def check(program):
         expected = nn.utils.clip_grad_norm_(twins.plain.parameters(), program.max_norm)
         norm = sw.clip_grad_norm_(twins.model, program.max_norm)
         torch.testing.assert_close(norm.cpu(), expected)
-    twins.train()
+    twins.train(1)
     torch.testing.assert_close(sw.full_state_dict(twins.model), twins.plain.state_dict())
 
 
-def check_all(programs):
-    for program in programs:
-        try:
-            check(program)
-        except Exception as error:
-            error.add_note(repr(program))
-            raise
+@pytest.fixture(scope="module")
+@rankwise.once
+def programs():
+    """Drawn beforehand, so that one launch checks many. A failure prints its program."""
+    drawn = []
 
-
-@pytest.mark.parametrize("backend", ["gloo", "threads"])
-@pytest.mark.parametrize("ranks", [1, 2, 3, 4, 5])
-def test_drawn_programs_train_as_they_do_unsharded(ranks, backend):
-    programs = []
-
-    # All are drawn first, so that one launch checks them. A failure names its program.
     @settings(
-        max_examples=int(os.environ.get("PROGRAMS", 8)),
+        max_examples=5 * EACH,
         phases=[Phase.generate],
+        derandomize=True,
         deadline=None,
         database=None,
     )
-    @seed(f"{ranks} {backend}")
     @given(PROGRAMS)
     def draw(program):
-        programs.append(program)
+        drawn.append(program)
 
     draw()
-    rankwise.run(check_all, programs, ranks=ranks, backend=backend, device="sim")
+    return drawn
+
+
+@pytest.mark.ranks(1, 2, 3, 4, 5, backend=["gloo", "threads"], device="accelerator")
+def test_drawn_programs_train_as_they_do_unsharded(programs, world_size, rank_device):
+    for program in programs[world_size % 5 :: 5]:
+        print(program)
+        check(program, rank_device)

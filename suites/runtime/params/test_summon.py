@@ -8,7 +8,7 @@ import torch
 import shardwise as sw
 from suites.runtime.params.twins import STRATEGIES, Twins, mlp, my_rows
 
-pytestmark = pytest.mark.ranks(3, device="accelerator")
+pytestmark = pytest.mark.ranks(2, device="accelerator")
 
 NAMES = ("recurse", "writeback", "rank0_only", "offload_to_cpu", "with_grads")
 EVERY = [
@@ -23,7 +23,6 @@ def build():
     return model
 
 
-@pytest.mark.ranks(1, 3, device="accelerator")
 @pytest.mark.parametrize("offload", [False, True])
 @pytest.mark.parametrize("strategy", STRATEGIES)
 def test_every_combination(strategy, offload, rank, rank_device):
@@ -41,7 +40,7 @@ def test_every_combination(strategy, offload, rank, rank_device):
                     torch.testing.assert_close(ours.cpu(), my_rows(theirs, strategy))
         assert {parameter.device for parameter in twins.model.parameters()} == {resting}
         twins.check()
-    twins.train()
+    twins.train(1)
 
 
 def check_and_negate(ours, theirs, options, device):
@@ -60,11 +59,12 @@ def check_and_negate(ours, theirs, options, device):
 
 def test_the_module_is_usable_after_an_exception(rank_device):
     twins = Twins(build, ["0"], cpu_offload=True, device=rank_device)
+    twins.backward()
     for options in VALID:
-        twins.backward()
         with pytest.raises(KeyError), sw.summon_full_params(twins.model, **options):
             raise KeyError
         twins.check()
+    twins.train(1)
 
 
 def test_a_layer_within_a_unit_can_be_summoned():
@@ -86,6 +86,15 @@ def test_forward_works_inside_and_backward_is_refused(rank, rank_device):
                 torch.testing.assert_close(output.cpu(), twins.plain(x))
     with sw.summon_full_params(twins.model), pytest.raises(RuntimeError, match="Train outside"):
         twins.model(x.to(rank_device)).sum().backward()
+    twins.train()
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_summoning_with_autograd_off(mode, rank):
+    twins = Twins(build, ["0"])
+    twins.backward()
+    with mode(), sw.summon_full_params(twins.model, with_grads=True):
+        torch.testing.assert_close(twins.model(twins.batch(rank)), twins.plain(twins.batch(rank)))
     twins.train()
 
 

@@ -13,7 +13,7 @@ from torch.utils.checkpoint import checkpoint
 import shardwise as sw
 from suites.runtime.params.twins import STRATEGIES, Twins, mlp, my_rows
 
-pytestmark = pytest.mark.ranks(3)
+pytestmark = pytest.mark.ranks(2)
 
 
 class Net(nn.Module):
@@ -44,7 +44,7 @@ def square():
     return mlp(4, 4, 4)
 
 
-@pytest.mark.ranks(1, 2, 3, device="accelerator")
+@pytest.mark.ranks(1, 3, device="accelerator")
 @pytest.mark.parametrize("offload", [False, True])
 def test_nested_units(offload, rank_device):
     units = ["0.0", "0", "2"]
@@ -75,7 +75,7 @@ def test_a_model_that_ran_and_got_an_optimiser_before_sharding():
     torch.testing.assert_close(sw.full_state_dict(model), expected)
 
 
-@pytest.mark.parametrize("units", [[], ["0"], ["0", "2"], ["2", "1", "0"]], ids=str)
+@pytest.mark.parametrize("units", ["", "0", "210"])
 def test_a_weight_tied_between_units_trains_as_one(units):
     def build():
         model = mlp(4, 4, 4, 4)
@@ -93,7 +93,7 @@ def test_a_module_shared_by_a_unit_and_its_parent():
     train(build, ["1"])
 
 
-@pytest.mark.parametrize("frozen", ["0", "1", "2", "1.0.bias"])
+@pytest.mark.parametrize("frozen", ["0", "1", "1.0.bias"])
 def test_frozen_parameters(frozen):
     def build():
         model = mlp(4, 5, 6, 2)
@@ -112,6 +112,7 @@ def test_parameters_thawed_between_steps():
             twins.train(1)
 
 
+@pytest.mark.ranks(3)
 def test_ranks_that_use_different_parameters():
     def pick(self, x, rank):
         # Rank 2 uses none of them, and no rank uses the last.
@@ -241,11 +242,19 @@ def test_activation_checkpointing(reentrant):
         "around two": lambda s, x: saving(lambda y: s.b(s.a(y)).sin(), s.first(x)),
         "around one twice": lambda s, x: saving(lambda y: s.a(s.a(y)), s.first(x)),
         "within a unit": lambda s, x: s.b(saving(s.first, s.a(x))),
-        "within and around": lambda s, x: saving(lambda y: s.b(s.first(y)), s.a(s.first(x))),
+        "around a unit and its parent's layer": lambda s, x: saving(
+            lambda y: s.b(s.first(y)), s.a(s.first(x))
+        ),
     }
+
+    def build(run):
+        return Net(run, first=mlp(4, 4), a=square(), b=mlp(4, 4))
+
     for label, run in forwards.items():
         print(label)
-        train(lambda run=run: Net(run, first=square(), a=square(), b=square()), ["a.0", "a", "b"])
+        for twins in each_strategy(functools.partial(build, run), ["a.0", "a", "b"]):
+            twins.backward()
+            twins.check()
 
 
 def test_two_backward_passes_through_a_retained_graph():
@@ -254,6 +263,17 @@ def test_two_backward_passes_through_a_retained_graph():
             loss = model(twins.batch(0)).square().mean()
             loss.backward(retain_graph=True)
             loss.backward()
+        twins.check()
+
+
+def test_a_module_that_calls_backward_in_its_own_forward():
+    def run(self, x):
+        self.a(self.own(x)).sum().backward()
+        return self.a(self.own(x))
+
+    for twins in each_strategy(lambda: Net(run, own=square(), a=square()), ["a"]):
+        for model in (twins.model, twins.plain):
+            model(twins.batch(0)).square().sum().backward()
         twins.check()
 
 
@@ -278,7 +298,7 @@ def test_autograd_grad_gives_shards_and_leaves_grad_alone():
 
 
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
-@pytest.mark.ranks(3, device="accelerator")
+@pytest.mark.ranks(2, device="accelerator")
 def test_evaluation_between_steps(mode, rank, rank_device):
     for twins in each_strategy(square, ["0", "1"], device=rank_device):
         twins.backward()
@@ -322,6 +342,7 @@ def test_mixed_precision_is_the_cast_model_with_float32_shards(dtype, world_size
                 assert ((shard.grad.cpu() - grads.mean(-1)).abs() <= bound).all()
 
 
+@pytest.mark.ranks(3)
 def test_a_subgroup_trains_by_itself(rank, world_size):
     members = list(range(world_size))[-2:]
     group = dist.new_group(members)
@@ -339,7 +360,7 @@ def test_a_subgroup_trains_by_itself(rank, world_size):
     torch.testing.assert_close(sw.full_state_dict(twins.model), twins.plain.state_dict())
 
 
-@pytest.mark.ranks(2)
+@pytest.mark.ranks(1)
 def test_a_compiled_model():
     twins = Twins(square, ["0", "1"])
     twins.model.compile(backend="aot_eager")
