@@ -1,0 +1,90 @@
+"""What the process of rank 0 and the other launched processes say to each other."""
+
+from typing import NamedTuple
+
+from rankwise.devices.gpus import Gpu
+from rankwise.launch.crew import News
+from rankwise.rank.messages import Command, Job, Layout
+
+
+class Greet(NamedTuple):
+    """The first order. Its answer is the process's seat, and its agent's reply."""
+
+    outward: str  # the address at which other machines reached rank 0, if any did
+    greeting: object
+
+
+class ListGpus(NamedTuple):
+    """Its answer is the GPUs that the process can see."""
+
+
+class LeaseGpus(NamedTuple):
+    """For a whole machine. It is repeated until its answer is True."""
+
+    crew: int
+    gpus: tuple[Gpu, ...]
+    exclusive: bool
+
+
+class Start(NamedTuple):
+    crew: int
+    layout: Layout
+    port: int  # of the store that rank 0 keeps
+    gpus: dict[int, Gpu]  # by rank
+    file: str  # what a clean interpreter is to collect
+
+
+class Begin(NamedTuple):
+    crew: int
+    job: Job
+
+
+class Tell(NamedTuple):
+    crew: int
+    command: Command
+
+
+class ForceStatus(NamedTuple):
+    crew: int
+
+
+class End(NamedTuple):
+    crew: int
+
+
+class Dismiss(NamedTuple):
+    """There are no more tests. It is answered once the process has nothing left to do but exit."""
+
+    code: int  # so far
+
+
+class Exit(NamedTuple):
+    code: int
+    note: str  # for whoever watches another machine's terminal
+
+
+Order = Greet | ListGpus | LeaseGpus | Start | Begin | Tell | ForceStatus | End | Dismiss | Exit
+
+
+class Ask(NamedTuple):
+    """An order that is waited for."""
+
+    number: int
+    order: Order
+
+
+class Reply(NamedTuple):
+    number: int
+    answer: object
+    error: str = ""
+
+
+class Relayed(NamedTuple):
+    crew: int
+    news: News
+
+
+class Signalled(NamedTuple):
+    """The process was told to stop, and leaves it to rank 0 to stop everyone."""
+
+    name: str

@@ -1,0 +1,40 @@
+"""A launched process's place in its torchrun job."""
+
+import os
+import socket
+from typing import NamedTuple
+
+_NUMBERS = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "MASTER_PORT")
+
+
+class NotLaunched(ValueError):
+    """The environment is not one that torchrun made."""
+
+
+class Seat(NamedTuple):
+    rank: int
+    size: int
+    local_rank: int
+    local_size: int
+    master: tuple[str, int]  # torchrun's store, which is on the machine of rank 0
+    machine: str
+
+    @property
+    def one_node(self) -> bool:
+        return self.local_size == self.size
+
+    def __str__(self) -> str:
+        return f"rank {self.rank} on {self.machine}"
+
+
+def read_seat() -> Seat:
+    if missing := [name for name in (*_NUMBERS, "MASTER_ADDR") if not os.environ.get(name)]:
+        raise NotLaunched(f"{', '.join(missing)} {'are' if missing[1:] else 'is'} not set")
+    for name in _NUMBERS:
+        if not os.environ[name].isdecimal():
+            raise NotLaunched(f"{name} is {os.environ[name]!r}, which is not a number")
+    rank, size, local_rank, local_size, port = (int(os.environ[name]) for name in _NUMBERS)
+    if rank >= size:
+        raise NotLaunched(f"RANK is {rank}, and WORLD_SIZE only {size}")
+    master = os.environ["MASTER_ADDR"].strip("[]"), port
+    return Seat(rank, size, local_rank, local_size, master, socket.gethostname())

@@ -1,0 +1,68 @@
+"""`--rank-attach`: one session across the processes that torchrun launched.
+
+This module is a pytest plugin. Every process collects the tests. That of rank 0 then runs the
+session, and the others only lend it a rank for each test.
+"""
+
+import pytest
+
+from rankwise.launch.attached.seat import NotLaunched, Seat, read_seat
+from rankwise.plugin import options
+from rankwise.plugin.collection import plan_of
+
+
+def pytest_configure(config: pytest.Config) -> None:
+    try:
+        seat = read_seat()
+    except NotLaunched as error:
+        raise pytest.UsageError(
+            f"--rank-attach works only under torchrun, and {error}. Drop the option, or run: "
+            "torchrun --standalone --nproc-per-node=2 -m pytest --rank-attach"
+        ) from None
+    refusal = _refusal(config, seat)
+    chosen = config.stash[options.KEY]
+    # The limit guards one machine against a slip, and these processes exist already.
+    most = max(chosen.most_processes, seat.size)
+    config.stash[options.KEY] = chosen._replace(sizes=(seat.size,), most_processes=most)
+    if config.pluginmanager.has_plugin("rankwise-clean"):
+        return
+    from rankwise.plugin.attach.follower import Follower
+    from rankwise.plugin.attach.leader import Leader
+
+    # A refusal waits until the processes have met, so that none is left waiting for another.
+    vars(config.option).update(dist="no", tx=[])
+    role = Follower if seat.rank else Leader
+    config.pluginmanager.register(role(config, seat, refusal), "rankwise-attached")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item]) -> None:
+    sizes = config.stash[options.KEY].sizes
+    unfit = {
+        item: None
+        for item in items
+        if (plan := plan_of(item)) and (plan.backend == "threads" or (plan.size,) != sizes)
+    }
+    if unfit:
+        items[:] = [item for item in items if item not in unfit]
+        config.hook.pytest_deselected(items=list(unfit))
+
+
+def _refusal(config: pytest.Config, seat: Seat) -> str:
+    chosen = config.stash[options.KEY]
+    if config.getoption("tx", None):
+        return (
+            "--rank-attach cannot be used with -n: each launched process runs one rank of one test "
+            "at a time. Drop -n, or add -n 0."
+        )
+    if "threads" in (chosen.backends or ()) or chosen.default_backends == ("threads",):
+        return (
+            "--rank-attach cannot use the threads backend, whose ranks share one process. "
+            "Pass --rank-backend=gloo or nccl, or run without torchrun."
+        )
+    if (given := config.getoption("ranks")) and seat.size not in (chosen.sizes or ()):
+        return (
+            f"--ranks={given} leaves out {seat.size}, the number of processes that torchrun "
+            "launched, and --rank-attach runs tests at no other size. Drop --ranks."
+        )
+    return ""
