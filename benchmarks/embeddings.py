@@ -6,6 +6,7 @@ in configs/torchrec.txt.
 """
 
 import time
+import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -85,6 +86,7 @@ def measure(size: Size, sharding: str) -> tuple[list[float], list[float]]:
 
 
 def measure_all() -> dict[tuple[int, str], tuple[list[float], list[float]]]:
+    warnings.filterwarnings("ignore", ".* is deprecated", FutureWarning)  # TorchRec's collectives
     return {(i, how): measure(size, how) for i, size in enumerate(SIZES) for how in SHARDINGS}
 
 

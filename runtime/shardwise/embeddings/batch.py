@@ -37,7 +37,8 @@ def split_by_feature(batch: JaggedBatch, rows: Mapping[str, int]) -> dict[str, B
     values = integers("values", batch.values)
     lengths = _lengths_by_key(keys, integers("lengths", batch.lengths), values.numel())
     counts = _counts(keys, lengths, values.numel())
-    weights = _weights_by_key(batch.weights, counts)
+    lengths = lengths.to(values.device)
+    weights = _weights_by_key(batch.weights, counts, values.device)
     features = {}
     for index, (key, ids) in enumerate(zip(keys, values.split_with_sizes(counts), strict=True)):
         check_range(f"Feature {key!r}", ids, rows[key])
@@ -126,7 +127,9 @@ def _counts(keys: list[str], lengths: Tensor, total: int) -> list[int]:
     return counts
 
 
-def _weights_by_key(weights: Tensor | None, counts: list[int]) -> Sequence[Tensor | None]:
+def _weights_by_key(
+    weights: Tensor | None, counts: list[int], device: torch.device
+) -> Sequence[Tensor | None]:
     if weights is None:
         return [None] * len(counts)
     weights = _vector("weights", weights)
@@ -137,4 +140,4 @@ def _weights_by_key(weights: Tensor | None, counts: list[int]) -> Sequence[Tenso
         )
     if weights.is_complex():
         raise TypeError(f"weights has dtype {weights.dtype}. Pass real numbers.")
-    return list(weights.split(counts))
+    return list(weights.to(device).split(counts))

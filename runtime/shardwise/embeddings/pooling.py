@@ -27,7 +27,7 @@ class Bags:
                 "The tables are on the meta device, so there is nothing to look up. "
                 "Give them values with load_state_dict(state, assign=True)."
             )
-        if self.ids.device == self.lengths.device == device and self.weights is None:
+        if self.ids.device == device and self.weights is None:
             return self
         return Bags(
             self.ids.to(device),

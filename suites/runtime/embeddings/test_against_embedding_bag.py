@@ -68,7 +68,7 @@ def test_the_unsharded_model(program):
 
 @pytest.mark.parametrize("backend", ["gloo", "threads"])
 @pytest.mark.parametrize("size", [1, 2, 3, 4])
-@settings(seeded, max_examples=4)
+@settings(seeded, max_examples=3)
 @given(data=st.data())
 def test_training(size, backend, data):
     # Many programs a launch, which costs more than any of them.

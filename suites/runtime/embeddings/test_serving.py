@@ -2,6 +2,7 @@
 
 import copy
 import io
+from dataclasses import replace
 
 import pytest
 import torch
@@ -79,22 +80,17 @@ return {f: merge}""",
     )
 
 
-def test_the_column_wise_graph():
+def test_the_column_wise_graph_with_no_processor():
+    bags = sw.EmbeddingBags([sw.Table("t", rows=5, dim=2, features=["f"])])
     assert_expected_inline(
-        listing(traced(one_table("t", "f"), {"t": "column_wise"})),
+        listing(traced(bags, {"t": "column_wise"})),
         """\
 split_batch = split_batch(batch, ((f, 5),))
 send = send(split_batch[0], ranks.0.tables.t.weight)
-ids_and_positions = ids_and_positions(send)
-ranks_0_processors_f = ranks.0.processors.f(ids_and_positions[0], ids_and_positions[1])
-weigh = weigh(send, f, ranks_0_processors_f, ranks.0.tables.t.weight)
-look_up = look_up(weigh, ranks.0.tables.t.weight, 0)
+look_up = look_up(send, ranks.0.tables.t.weight, 0)
 send_1 = send(split_batch[0], ranks.1.tables.t.weight)
-ids_and_positions_1 = ids_and_positions(send_1)
-ranks_1_processors_f = ranks.1.processors.f(ids_and_positions_1[0], ids_and_positions_1[1])
-weigh_1 = weigh(send_1, f, ranks_1_processors_f, ranks.1.tables.t.weight)
-look_up_1 = look_up(weigh_1, ranks.1.tables.t.weight, 0)
-merge = merge(split_batch[0], [look_up, look_up_1], column_wise, mean, ranks.0.tables.t.weight)
+look_up_1 = look_up(send_1, ranks.1.tables.t.weight, 0)
+merge = merge(split_batch[0], [look_up, look_up_1], column_wise, sum, ranks.0.tables.t.weight)
 return {f: merge}""",
     )
 
@@ -207,6 +203,9 @@ def test_each_rank_computes_on_its_device_and_outputs_land_on_rank_0s(rank_devic
         for name in SHARDINGS:
             sw.update_rows(graph, name, torch.tensor([0, 10]), torch.ones(2, 5))
             bags.tables[name].weight.detach()[[0, 10]] = 1
-        pooled = graph(mixed_batch(0))
-        assert {output.device.type for output in pooled.values()} == {kinds[0]}
-        assert_close({key: output.cpu() for key, output in pooled.items()}, bags(mixed_batch(0)))
+        batch = mixed_batch(0)
+        batch = replace(batch, weights=torch.rand(len(batch.values)))
+        for given in (batch, replace(batch, values=batch.values.to(rank_device))):
+            pooled = graph(given)
+            assert {output.device.type for output in pooled.values()} == {kinds[0]}
+            assert_close({key: output.cpu() for key, output in pooled.items()}, bags(batch))
