@@ -127,6 +127,16 @@ def test_a_withdrawn_call_never_took_place(refused):
     assert ranks.ruling() == "clear"
 
 
+def test_a_mismatch_is_in_doubt_until_the_backend_has_taken_both_calls():
+    ranks = Ranks(2)
+    ranks.wait(0, ranks.call(0))
+    ticket = ranks.call(1, "all_gather")
+    ranks.judge.feed(1, Status((), True, (), launching=True))
+    assert ranks.judge.doubtful
+    ranks.wait(1, ticket)
+    assert not ranks.judge.doubtful
+
+
 @pytest.mark.parametrize(("streams", "ruling"), [((0, 0), ("deadlock", (0, 1))), ((0, 1), None)])
 def test_nccl_groups_in_opposite_order_deadlock_on_one_stream(streams, ruling):
     ranks = Ranks(2)

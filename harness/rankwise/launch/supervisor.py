@@ -30,6 +30,7 @@ from rankwise.verdict.verdicts import Verdict
 _PATIENCE = {Trouble.MISMATCH: 0.5, Trouble.CRASH: 0.5, Trouble.DEADLOCK: 0.5, Trouble.ERROR: 3.0}
 _SECONDS_TO_START = 120.0  # the test's own timeout starts when its group exists
 _SECONDS_TO_TIDY = 10.0  # for a teardown, when other ranks never reached theirs
+_SECONDS_TO_REFUSE = 10.0  # for a backend to reject a bad argument, on a very busy machine
 _PROBE_INTERVALS = (0.02, 0.02, 0.05, 0.1)
 _BUSY = 64  # calls, after which the supervisor stops waking for each
 
@@ -151,6 +152,8 @@ class Supervisor:
         patience, layout = _PATIENCE[trouble], self.crew.layout
         if layout.backend == "threads":  # they take turns, and say when none can go on
             patience = _PATIENCE[Trouble.ERROR] + 0.05 * layout.size
+        if self.judge.doubtful:
+            patience = max(patience, _SECONDS_TO_REFUSE)
         return now > self._trouble[1] + patience
 
     def _probe_if_due(self) -> float:

@@ -46,8 +46,8 @@ class Debugger(pdb.Pdb):
     def stop_at_caller(self, *, header: str | None = None) -> None:
         if header:
             self.message(header)
-        frames = outwards(sys._getframe())
-        self.set_trace(next(f for f in frames if origin(f.f_code.co_filename) is not Origin.OURS))
+        frames, harness = outwards(sys._getframe()), (Origin.OURS, Origin.ENTRY)
+        self.set_trace(next(f for f in frames if origin(f.f_code.co_filename) not in harness))
 
     def inspect(self, where: TracebackType | FrameType | None) -> None:
         """Open a prompt on a rank that has failed, or that is blocked on another thread."""

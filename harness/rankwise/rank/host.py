@@ -110,7 +110,8 @@ class Host:
         places = map(frames.place_of, frames.outwards(None if rank.parked else threads.get(main)))
         # The main thread's wait goes first, as the one to report.
         ordered = sorted(waits, key=lambda thread: thread != main)
-        return Status(tuple(waits[thread] for thread in ordered), busy, frames.stack_of(places))
+        tickets = tuple(waits[thread] for thread in ordered)
+        return Status(tickets, busy, frames.stack_of(places), bool(rank.observer.launching))
 
     def run_rank(self, rank: Rank, job: Job) -> None:
         rank.begin(job.trace)

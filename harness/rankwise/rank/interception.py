@@ -8,6 +8,8 @@ one, where a wrapping group breaks `monitored_barrier` and a dispatch mode misse
 import sys
 import threading
 from collections.abc import Callable
+from contextlib import nullcontext
+from functools import partial
 from types import FrameType
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -17,11 +19,12 @@ import torch.distributed as dist
 
 from rankwise.rank import context, torch_internals
 from rankwise.rank.c10d_ops import READERS, Reader
-from rankwise.rank.observer import UNOBSERVED, Observer
+from rankwise.rank.observer import UNOBSERVED, Observer, Wait
 from rankwise.rank.torch_internals import BELOW_BACKEND_SELECT, never_compile
 from rankwise.verdict.operation import Operation
 
 _MOST_FUNCTIONAL = 4096
+_AT_ONCE = nullcontext()
 
 
 def observe_group_making() -> None:
@@ -87,37 +90,50 @@ class Interceptor:
 
     def _kernel(self, op: Any, read: Reader) -> Callable[..., Any]:
         def kernel(keyset: Any, *args: Any) -> Any:
-            observer = self._observer
-            boxed_group, operation = read(*args)
-            tensors = operation.inputs or operation.outputs
+            launch = partial(op.redispatch, keyset & BELOW_BACKEND_SELECT, *args)
+            group, operation = read(*args)
+            observer, tensors = self._observer, operation.inputs or operation.outputs
             first: Any = tensors[0] if tensors else args[0]
-            if observer is None or (isinstance(first, torch.Tensor) and first.is_meta):
-                return op.redispatch(keyset & BELOW_BACKEND_SELECT, *args)
+            if observer is None or getattr(first, "is_meta", False):
+                return launch()
             stream = _current_stream() if self._nccl and tensors and first.is_cuda else None
-            ticket = observer.enter(torch_internals.unbox_group(boxed_group), operation, stream)
-            if ticket == UNOBSERVED:
-                return op.redispatch(keyset & BELOW_BACKEND_SELECT, *args)
-            for_python = self._note_caller(observer, sys._getframe().f_back, ticket, operation)
+            observer.launching.add(thread := threading.get_ident())
             try:
-                result = op.redispatch(keyset & BELOW_BACKEND_SELECT, *args)
-            except BaseException:
-                if operation.op != "monitored_barrier":  # the only op that waits in the call
-                    observer.withdraw(ticket)
-                raise
-            boxed = result[1] if isinstance(result, tuple) else result
-            work = torch_internals.unbox_work(boxed) if for_python and boxed is not None else None
-            if work is None:
-                observer.claimed(ticket)
-                # NCCL returns no work for a blocking collective, nor for a message in a batch.
-                if stream is not None and for_python and operation.op not in ("send", "recv"):
-                    observer.fence(ticket, stream)
+                ticket = observer.enter(torch_internals.unbox_group(group), operation, stream)
+                if ticket == UNOBSERVED:
+                    return launch()
+                # A monitored barrier waits inside the call, and NCCL connects there.
+                blocks = operation.op == "monitored_barrier" or stream is not None
+                try:
+                    with Wait(observer, (ticket,)) if blocks else _AT_ONCE:
+                        result = launch()
+                except BaseException:
+                    if operation.op != "monitored_barrier":
+                        observer.withdraw(ticket)
+                    raise
+            finally:
+                observer.launching.discard(thread)
+            if self._note_caller(observer, sys._getframe().f_back, ticket, operation):
+                self._follow_work(observer, result, ticket, operation, stream)
             else:
-                self._tickets[work] = ticket
-                self._handing_over[threading.get_ident()] = work
+                observer.claimed(ticket)
             return result
 
         never_compile(kernel)
         return kernel
+
+    def _follow_work(
+        self, observer: Observer, result: Any, ticket: int, operation: Operation, stream: int | None
+    ) -> None:
+        boxed = result[1] if isinstance(result, tuple) else result
+        if boxed is not None and (work := torch_internals.unbox_work(boxed)) is not None:
+            self._tickets[work] = ticket
+            self._handing_over[threading.get_ident()] = work
+            return
+        observer.claimed(ticket)
+        # NCCL returns no work for a blocking collective, nor for a message in a batch.
+        if stream is not None and operation.op not in ("send", "recv"):
+            observer.fence(ticket, stream)
 
     def _note_caller(
         self, observer: Observer, caller: FrameType | None, ticket: int, operation: Operation

@@ -53,6 +53,7 @@ class Observer:
         self.recorders: list[list[Entered]] = []
         # Says whether the test expects the call at hand to fail, which ends the checking.
         self.expects_failure: Callable[[], bool] | None = None
+        self.launching: set[int] = set()  # the threads that are handing a call to the backend
         self._rank, self._size, self._write = rank, size, write
         self._groups: WeakKeyDictionary[Any, Group] = WeakKeyDictionary()
         self._worlds = 0
@@ -131,11 +132,11 @@ class Observer:
     def fence(self, ticket: int, stream: int) -> None:
         self._write(encode(Fenced(ticket, stream)))
 
-    def waiting(self, ticket: int, *, timed: bool = False) -> "_Wait":
+    def waiting(self, ticket: int, *, timed: bool = False) -> "Wait":
         if self.expects_failure and ticket != UNOBSERVED:
             self._excuse()
         self.claimed(ticket)
-        return _Wait(self, () if timed or ticket == UNOBSERVED else (ticket,))
+        return Wait(self, () if timed or ticket == UNOBSERVED else (ticket,))
 
     def claimed(self, ticket: int) -> None:
         self._unwaited.pop(ticket, None)
@@ -201,7 +202,9 @@ class Observer:
         self._write(encode(Span(time.time_ns(), threading.get_ident(), name, place)))
 
 
-class _Wait:
+class Wait:
+    """Counts this thread as waiting for some tickets while it is entered."""
+
     __slots__ = ("_observer", "_tickets")
 
     def __init__(self, observer: Observer, tickets: tuple[int, ...]) -> None:

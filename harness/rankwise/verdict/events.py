@@ -64,6 +64,7 @@ class Status(NamedTuple):
     waits: tuple[tuple[int, ...], ...]  # for each waiting thread, the tickets it needs all of
     busy: bool  # some thread that may yet make a call is not waiting
     stack: Stack
+    launching: bool = False  # the backend has neither taken nor refused its latest call
     starved: bool = False  # a thread rank that could run, if the running one let it
 
 

@@ -20,7 +20,7 @@ from rankwise.verdict.events import (
     Unobservable,
     Withdrawn,
 )
-from rankwise.verdict.ledger import Ledger
+from rankwise.verdict.ledger import Ledger, Meeting, Need
 from rankwise.verdict.progress import Progress, lost_peer
 from rankwise.verdict.streams import Streams
 from rankwise.verdict.stuck import Standstill, find_standstill, is_lost
@@ -53,13 +53,14 @@ class Judge:
         self._outcomes: set[str] = set()
         self._crashed = False
         self._deadlocked = False
+        self._lost: dict[Meeting, Need] = {}  # the calls that wait for a rank that has finished
         self._cleaning: list[int] | None = None
 
     def feed(self, rank: int, event: Event) -> None:
         progress = self.ranks[rank]
         if isinstance(event, Entered):
             progress.status, progress.last_site = None, event.site
-            meeting = self.ledger.enter(rank, progress.phase, event)
+            meeting = progress.unconfirmed = self.ledger.enter(rank, progress.phase, event)
             if event.stream is not None:
                 self._streams.issue(rank, event.stream, meeting)
             return
@@ -67,6 +68,8 @@ class Judge:
             case Status():
                 progress.status_repeated, progress.status = progress.status == event, event
                 progress.stack = event.stack
+                if event.waits or not event.launching:
+                    progress.unconfirmed = None
                 return
             case Stalled(released):
                 self._stalled |= released == (self._cleaning is not None)
@@ -91,7 +94,7 @@ class Judge:
                 # A rank that dies after its last word still takes its peers' connections down.
                 progress.exited, self._crashed = event, True
                 self._stalled |= event.everyone
-        progress.status = None
+        progress.status = progress.unconfirmed = None
 
     @property
     def trouble(self) -> Trouble | None:
@@ -102,6 +105,12 @@ class Judge:
         if "failed" in self._outcomes:
             return Trouble.ERROR
         return Trouble.DEADLOCK if self._deadlocked else None
+
+    @property
+    def doubtful(self) -> bool:
+        """Whether the trouble rests on a call that may yet be withdrawn."""
+        evidence = {*self.ledger.disputed, *self._lost}
+        return any(progress.unconfirmed in evidence for progress in self.ranks)
 
     @property
     def wants_statuses(self) -> bool:
@@ -115,6 +124,7 @@ class Judge:
     def rule(self, impatient: bool = False) -> Ruling | None:
         """The outcome, or None while it may still change. An impatient judge rules on trouble."""
         if not (self.wants_statuses or self._stalled):
+            self._deadlocked = False
             return Clear() if all(progress.finished for progress in self.ranks) else None
         standstill = self.standstill()
         settled = self._settled(range(len(self.ranks)), standstill)
@@ -197,9 +207,10 @@ class Judge:
                 return None
             expected = self._failures("xfailed")
             return verdicts.error(ranks, expected, standstill) if expected else Clear()
-        if self._check and (verdict := self._find_deadlock(standstill)):
+        verdict = self._find_deadlock(standstill) if self._check else None
+        self._deadlocked = verdict is not None
+        if verdict:
             # The rest get a moment to arrive, so that the same ranks are blamed on every run.
-            self._deadlocked = True
             return verdict if settled or impatient else None
         if all(progress.finished for progress in ranks):
             # With calls unmatched, only the statuses show that no thread is left to match them.
@@ -213,11 +224,10 @@ class Judge:
         gone = {r for r in standstill.still if self.ranks[r].finished and r not in standstill.waits}
         if self._streams.ring:
             return verdicts.ring(self.ranks, self._streams.ring)
-        if gone:
-            leftovers = self.ledger.leftovers()
-            lost = {meeting: need for meeting, need in leftovers.items() if is_lost(need, gone)}
-            if lost:
-                return verdicts.abandoned(self.ranks, lost, gone)
+        leftovers = self.ledger.leftovers() if gone else {}
+        self._lost = {meeting: need for meeting, need in leftovers.items() if is_lost(need, gone)}
+        if self._lost:
+            return verdicts.abandoned(self.ranks, self._lost, gone)
         # A backend may let a rank out of a collective early, as gloo does with an empty tensor, so
         # a wait counts only when two probes in a row have found it.
         if standstill.waits and (
