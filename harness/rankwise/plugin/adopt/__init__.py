@@ -1,0 +1,83 @@
+"""`--rank-adopt`: runs subclasses of torch's `MultiProcessTestCase` on our ranks.
+
+This package is a pytest plugin. An adopted test keeps torch's division of work: its fixtures,
+`setUp` and `tearDown` run in the pytest process, and only `_run` in the ranks. What is replaced is
+how the ranks start and how their results come back: see `run`, and `in_rank` for the other side.
+"""
+
+import os
+from collections.abc import Generator
+
+import pytest
+
+from rankwise.plugin import options
+from rankwise.plugin.adopt import eligibility
+from rankwise.plugin.adopt.items import AdoptedCase, AdoptedMethod
+from rankwise.plugin.pytest_internals import UnitTestCase
+
+_LEFT_ALONE = pytest.StashKey[dict[type, str]]()  # why each class was not adopted
+_NOTICE = pytest.StashKey[str]()
+_MOST_NAMES = 3
+
+
+def pytest_configure(config: pytest.Config) -> None:
+    config.stash[_LEFT_ALONE] = {}
+    # Importing torch's test classes asks whether there is a GPU. Asked the usual way, that starts
+    # CUDA, and nothing can be forked.
+    os.environ.setdefault("PYTORCH_NVML_BASED_CUDA_CHECK", "1")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_pycollect_makeitem(
+    collector: pytest.Module | pytest.Class, name: str, obj: object
+) -> Generator[None, object, object]:
+    node = yield
+    if not (isinstance(node, UnitTestCase) and isinstance(obj, type)):
+        return node
+    if not eligibility.is_distributed(obj):
+        return node
+    obstacle = eligibility.obstacle(obj)
+    if collector.config.stash[options.KEY].attach:
+        obstacle = "--rank-attach is on"
+    elif type(node) is not UnitTestCase:
+        obstacle = "collected by another plugin"
+    if not obstacle:
+        return AdoptedCase.from_parent(collector, name=name, obj=obj)
+    collector.config.stash[_LEFT_ALONE][obj] = obstacle
+    return node
+
+
+def pytest_collection_finish(session: pytest.Session) -> None:
+    """Every xdist worker collects every test, so all word the notice alike, and it shows once."""
+    left_alone = session.config.stash[_LEFT_ALONE]
+    names: dict[str, list[str]] = {}
+    for cls in dict.fromkeys(getattr(item, "cls", None) for item in session.items):
+        if cls and cls in left_alone:
+            names.setdefault(left_alone[cls], []).append(cls.__name__)
+    if names:
+        parts = "; ".join(f"{_some_of(some)} ({why})" for why, some in names.items())
+        session.config.stash[_NOTICE] = f"--rank-adopt left these to run as before: {parts}."
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(
+    item: pytest.Item, call: pytest.CallInfo[None]
+) -> Generator[None, pytest.TestReport, pytest.TestReport]:
+    notice = None
+    if isinstance(item, AdoptedMethod):
+        # pytest's unittest plugin keeps errors aside until this hook, where a ranked test's report
+        # is made before that plugin has its turn.
+        if unittest_plugin := item.config.pluginmanager.get_plugin("unittest"):
+            unittest_plugin.pytest_runtest_makereport(item, call)
+        notice = item.notice
+    elif getattr(item, "cls", None) in item.config.stash[_LEFT_ALONE]:
+        notice = item.config.stash.get(_NOTICE, None)
+    report = yield
+    if notice:
+        vars(report)["rank_notices"] = [*getattr(report, "rank_notices", ()), notice]
+    return report
+
+
+def _some_of(names: list[str]) -> str:
+    more = len(names) - _MOST_NAMES
+    return ", ".join(names[:_MOST_NAMES]) + (f" and {more} more" if more > 0 else "")

@@ -1,0 +1,38 @@
+"""Decides which classes can be adopted. Nothing here imports torch."""
+
+import inspect
+from collections.abc import Iterator
+from types import CodeType
+
+from rankwise.plugin.adopt import torch_internals
+
+# Matched by name, so that a project's own copy of one gets the notice too.
+_DISTRIBUTED = {"MultiProcessTestCase", "MultiThreadedTestCase", "MultiProcContinuousTest"}
+
+
+def is_distributed(cls: type) -> bool:
+    return any(base.__name__ in _DISTRIBUTED for base in cls.__mro__)
+
+
+def obstacle(cls: type) -> str:
+    """Why this class must stay on its own launcher; empty if it can be adopted."""
+    base = torch_internals.multi_process_test_case()
+    if base is None or not issubclass(cls, base):
+        return "not derived from torch's MultiProcessTestCase"
+    if not torch_internals.recognised():
+        return f"the test classes of torch {torch_internals.version()} are not recognised"
+    for name in torch_internals.LAUNCHER_METHODS:
+        if inspect.getattr_static(cls, name) is not vars(base)[name]:
+            return f"{name} is overridden"
+    for code in (code for own in cls.__mro__ if own not in base.__mro__ for code in _code_of(own)):
+        if used := torch_internals.LAUNCHER_STATE.intersection(code.co_names):
+            return f"self.{min(used)} is used"
+    return ""
+
+
+def _code_of(cls: type) -> Iterator[CodeType]:
+    functions = (inspect.unwrap(each) for each in vars(cls).values() if inspect.isfunction(each))
+    codes = [function.__code__ for function in functions if inspect.isfunction(function)]
+    while codes:
+        yield (code := codes.pop())
+        codes += [inner for inner in code.co_consts if isinstance(inner, CodeType)]
