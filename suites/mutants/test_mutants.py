@@ -24,4 +24,4 @@ def test_the_case_catches_the_mutant(name, tmp_path):
             assert result.verdict[0] in mutant.KINDS, result.text
             assert any(text in result.text for text in mutant.CAUGHT_BY), result.text
             assert f"--mutant={name}" in result.properties["rank_reproduce"]
-    assert failing == dict.fromkeys(BACKENDS, set(mutant.FAILS_AT)), session.output
+    assert failing == {backend: set(mutant.FAILS_AT) for backend in BACKENDS}, session.output

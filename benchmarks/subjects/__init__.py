@@ -1,0 +1,1 @@
+"""The same tests, written for rankwise and for each of torch's harnesses."""
