@@ -46,7 +46,7 @@ def assert_same(sharded, plain):
 def assert_same_gradient(cast, expected, sharded, plain, mesh):
     upstream = (plain.detach() / 7).to(expected.dtype)
     sharded_upstream = sw.distribute(upstream, mesh, sharded.placements)
-    (gradient,) = torch.autograd.grad(cast, sharded, sharded_upstream, retain_graph=True)
+    (gradient,) = torch.autograd.grad(cast, sharded, sharded_upstream)
     assert_same(gradient, *torch.autograd.grad(expected, plain, upstream))
 
 
@@ -76,23 +76,26 @@ def test_a_repeated_cast_is_a_cache_hit_and_a_new_dtype_is_not(rank_device, worl
 
 
 def test_compiled_casts_match_the_plain_tensor(rank_device, world_size):
-    """One item, and one graph for all placements, as a fresh rank is slow to start compiling."""
-    mesh = new_mesh(rank_device, world_size)
-    pairs = [plain_and_sharded(mesh, placement) for placement in PLACEMENTS]
-    orders = list(itertools.permutations(DTYPES))[: len(pairs)]
+    """One graph holds every order and every placement, as a rank is slow to start compiling."""
+    orders = list(itertools.permutations(DTYPES))
+    placements = itertools.cycle(PLACEMENTS)
+    pairs = [plain_and_sharded(new_mesh(rank_device, world_size), next(placements)) for _ in orders]
 
     def cast_all(tensors):
-        return [[x.to(dtype) for dtype in order] for x, order in zip(tensors, orders, strict=True)]
+        casts = [x.to(dtype) for x, order in zip(tensors, orders, strict=True) for dtype in order]
+        # Outputs are wrapped anew, so only the traced code sees the dtype that the cache gave.
+        return casts, [cast.dtype for cast in casts]
 
     plains, shardeds = zip(*pairs, strict=True)
-    compiled = torch.compile(cast_all, backend="aot_eager", fullgraph=True)
-    casts, expected = compiled(shardeds), cast_all(plains)
-    for cast, plain in zip(itertools.chain(*casts), itertools.chain(*expected), strict=True):
+    casts, dtypes = torch.compile(cast_all, backend="aot_eager", fullgraph=True)(shardeds)
+    expected, expected_dtypes = cast_all(plains)
+    assert dtypes == expected_dtypes, "the wrapper has another cast's dtype"
+    for cast, plain in zip(casts, expected, strict=True):
         assert_same(cast, plain)
 
     # Small integers, so that the order in which each leaf's three gradients add up is moot.
     weights = torch.arange(15.0, device=rank_device).view(5, 3)
-    sum((cast.full_tensor() * weights).sum() for cast in itertools.chain(*casts)).backward()
-    sum((cast * weights).sum() for cast in itertools.chain(*expected)).backward()
+    sum((cast.full_tensor() * weights).sum() for cast in casts).backward()
+    sum((cast * weights).sum() for cast in expected).backward()
     for plain, sharded in pairs:
         assert_same(sharded.grad, plain.grad)

@@ -50,14 +50,17 @@ class Mirror:
         self._flip = flip or unchanged
         self._writes = _writes_of(base)
         self._seen = (self._writes.count, torch_private.version(base))
+        self._just_pushed = False
         self.local = self._spec.laid_out(self._fetch(), copy=True)
 
     def pull(self, version: int) -> None:
         if self._base_link is not None:
             self._base_link.pull(version)
-        if self._seen != (now := (self._writes.count, version)):
+        # Autograd counts a write once the op has returned, which is after we have pushed it.
+        count, last = self._seen
+        if count != self._writes.count or version not in (last, last + self._just_pushed):
             self.local.copy_(self._fetch())
-            self._seen = now
+        self._seen, self._just_pushed = (self._writes.count, version), False
 
     def check_writable(self) -> None:
         if self._base_spec.is_expanded:
@@ -70,7 +73,7 @@ class Mirror:
 
     def push(self) -> None:
         self._base_local.copy_(move(self._flip(self.local), self._spec, self._base_spec.placements))
-        self._seen = (self._writes.count, self._seen[1])
+        self._seen, self._just_pushed = (self._writes.count, self._seen[1]), True
         if self._base_link is not None:
             self._base_link.push()
 

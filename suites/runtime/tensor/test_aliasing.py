@@ -1,8 +1,11 @@
 """A view and its base see each other's writes, even where the view had to be gathered."""
 
+import weakref
+
 import pytest
 import torch
 
+import rankwise
 import shardwise as sw
 from suites.runtime.tensor.oracle import assert_matches, counting, every_placement, mesh_of, spread
 
@@ -91,3 +94,18 @@ def test_assigning_data_and_casting_a_module(world_size):
     layer.weight.data = sw.distribute(counting(3, 2) * 2, mesh, [sw.Shard(1)])
     assert_matches(layer.weight, counting(3, 2) * 2, mesh)
     assert_matches(layer.half().weight, counting(3, 2).half() * 2, mesh)
+
+
+def test_a_views_own_write_does_not_gather_it_again(world_size):
+    row = sw.distribute(counting(4, 2), mesh_of(world_size), [sw.Shard(0)])[1]
+    with rankwise.calls() as calls:
+        row.add_(1).mul_(2).to_local()
+    assert str(calls) == ""
+
+
+def test_pieces_are_freed_without_the_garbage_collector(world_size):
+    x = sw.distribute(counting(4, 2), mesh_of(world_size), [sw.Shard(0)])
+    piece = weakref.ref(x._local)
+    torch.cat([x, x], 1)
+    del x
+    assert piece() is None

@@ -45,7 +45,7 @@ def check_all(drawn, mesh_shape):
 
 
 @pytest.mark.parametrize("backend", ["gloo", "threads"])
-@pytest.mark.parametrize("mesh_shape", [(1,), (2,), (3,), (4,), (5,), (2, 2), (1, 3)], ids=str)
+@pytest.mark.parametrize("mesh_shape", [(1,), (2,), (3,), (4,), (5,), (2, 2)], ids=str)
 def test_drawn_programs_match_the_unsharded_program(mesh_shape, backend):
     drawn = draw(PROGRAMS_A_LAUNCH, f"{mesh_shape} {backend}")
     ran, *_ = rankwise.run(

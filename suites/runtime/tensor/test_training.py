@@ -137,3 +137,16 @@ def test_optimisers_take_gradients_of_any_placement(world_size, way):
         for plain, sharded, (placements, _) in zip(plains, shardeds, pairs, strict=True):
             assert sharded.placements == placements
             assert_matches(sharded, plain, mesh)
+
+
+@pytest.mark.ranks(2)
+def test_ranks_agree_on_a_gradient_that_one_of_them_holds_on_to(rank, world_size):
+    """Autograd copies a gradient that is referred to, if only by garbage, and else takes it."""
+    mesh, batch, held = mesh_of(world_size), seeded(4, 3), []
+    weight = sw.distribute(seeded(3), mesh, [sw.Replicate()]).requires_grad_()
+    weight.register_hook(lambda grad: held.append(grad if rank == 0 else None))
+    x = sw.distribute(batch, mesh, [sw.Shard(0)])
+    with rankwise.calls() as calls:
+        (x * weight).sum().backward()
+    assert str(calls) == ""
+    assert_matches(weight.grad, batch.sum(0), mesh)

@@ -1,6 +1,6 @@
 """One call of an op, as a rule sees it: with meta tensors of the unsharded shapes."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -91,15 +91,17 @@ def substitute(
 ) -> tuple[list[Any], dict[str, Any]]:
     """The arguments with `tensors` in place of their own, and `other` applied to the rest."""
     remaining = iter(tensors)
+    new_args = [_swap(arg, remaining, other) for arg in args]
+    return new_args, {name: _swap(value, remaining, other) for name, value in kwargs.items()}
 
-    def swap(value: Any) -> Any:
-        if isinstance(value, torch.Tensor):
-            return next(remaining)
-        if isinstance(value, list | tuple):
-            return [swap(item) for item in value]
-        return other(value) if other else value
 
-    return [swap(arg) for arg in args], {name: swap(value) for name, value in kwargs.items()}
+def _swap(value: Any, tensors: Iterator[torch.Tensor], other: Callable[[Any], Any] | None) -> Any:
+    # Not a closure: one that calls itself is a cycle, which would keep the tensors alive.
+    if isinstance(value, torch.Tensor):
+        return next(tensors)
+    if isinstance(value, list | tuple):
+        return [_swap(item, tensors, other) for item in value]
+    return other(value) if other else value
 
 
 def flat_results(result: Any) -> list[Any]:

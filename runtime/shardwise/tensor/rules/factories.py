@@ -14,18 +14,28 @@ def like(call: Call) -> Labels:
     return Labels([names], [names], ignores_values=True)
 
 
-@rule(aten.new_empty, aten.new_zeros, aten.new_ones, aten.new_full, aten.new_empty_strided)
+@rule(aten.new_empty, aten.new_zeros, aten.new_ones, aten.new_full)
 def new(call: Call) -> Labels:
-    """Of the same shape, it lies as its model does. Autograd makes gradients' buffers this way."""
+    """Of the same shape, it lies as its model does."""
     model, made = call["self"], call.result
-    same = model.shape == made.shape
-    return Labels(
-        [each_dim(model.dim()) if same else [None] * model.dim()],
-        [each_dim(made.dim())],
-        ignores_values=True,
-        shape_argument=1,
-        kernel=_new_empty if call.op == aten.new_empty_strided.default else None,
-    )
+    names = each_dim(model.dim()) if model.shape == made.shape else [None] * model.dim()
+    return Labels([names], [each_dim(made.dim())], ignores_values=True, shape_argument=1)
+
+
+@rule(aten.new_empty_strided)
+def gradient_buffer(call: Call) -> Labels:
+    """Autograd copies a leaf's gradient into one of these, unless it can take the gradient itself.
+
+    That depends on reference counts, and so on each rank's garbage collector. For ranks to agree,
+    the copy must have the gradient's placements, pending sums included, and move nothing.
+    """
+    model, made = call["self"], call.result
+    if (model.shape, model.dtype) != (made.shape, made.dtype):
+        return Labels(
+            [[None] * model.dim()], [[None] * made.dim()], ignores_values=True, shape_argument=1
+        )
+    names = each_dim(made.dim())
+    return Labels([names], [names], linear=True, shape_argument=1, kernel=_new_empty)
 
 
 def _new_empty(
