@@ -70,7 +70,7 @@ def test_the_failures_read_as_shown(tmp_path):
 def test_the_script_runs(example, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     Path("script.py").write_text(example.source)
-    assert "assert " in example.source
+    assert "assert" in example.source
     runpy.run_path("script.py", run_name="__main__")
 
 

@@ -34,6 +34,7 @@ REASONS = {
     "Skips::test_in_the_rank": "the rank's own reason",
     "Skips::test_decorated": "the decorator's reason",
     "Skips::test_missing_backend": "not compiled with the UCC backend",
+    "OwnRunTest::test_skip": "the reason behind the exit code",
     "NeverSpawns::test_it": "setUp did not call _spawn_processes()",
     "NoDevices::test_it": "world_size is 0",
 }
@@ -50,6 +51,7 @@ VERDICTS = {
     "Fails::test_coroutine": ("error", "0,1", "its body would never run"),
     "Fails::test_endless": ("timeout", "0,1", "0.5 s"),
     "Fails::test_crash_is_no_expected_failure": ("crash", "1", "exited with code 1"),
+    "OwnRunTest::test_error": ("error", "1", "rank 1 failed: KeyError"),
     "Tensors::test_error": ("error", "2", "assert 2 != 2"),
 }
 ERRORS_OUTSIDE_RANKS = {
@@ -122,6 +124,10 @@ def test_a_failure_has_one_command_to_reproduce_it(session):
     assert "test_adopted.py::Fails::test_assertion " in command
     assert "--rank-adopt" in command
     assert "To execute this test" not in result.text
+
+
+def test_tests_of_one_size_make_no_grid(session):
+    assert "failures by rank count" not in session.output
 
 
 def test_what_is_left_to_torch_is_named(session):

@@ -309,6 +309,7 @@ def test_hosts_that_collected_different_tests_run_none(tmp_path):
         ("-q", {"RANK": "one"}, "*RANK is 'one', which is not a number*"),
         ("-n2", {}, "*cannot be used with -n*add -n 0*"),
         ("--rank-backend=gloo,threads", {}, "*cannot use the threads backend*"),
+        ("--rank-adopt", {}, "*cannot be used with --rank-adopt*"),
         ("--ranks=2,4", {}, "*--ranks=2,4 leaves out 1*"),
         ("absent.py", {}, "*file or directory not found: absent.py*"),
     ],

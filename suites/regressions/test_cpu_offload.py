@@ -6,6 +6,7 @@ offload moves nothing and the test would be empty again.
 """
 
 import copy
+import gc
 import itertools
 
 import pytest
@@ -41,6 +42,7 @@ def assert_at_rest(model, device, offload, bytes_before):
 @pytest.mark.parametrize("offload", [False, True], ids=["resident", "offload"])
 @pytest.mark.parametrize("strategy", ["full_shard", "shard_grad_op", "no_shard"])
 def test_a_write_persists_only_with_writeback(strategy, offload, rank_device):
+    gc.collect()  # reused ranks may hold an earlier test's tensors in reference cycles
     for writeback, layer, start in itertools.product([True, False], [0, 1], [CPU, rank_device]):
         print(f"{writeback=} {layer=} {start=}")
         check_write(strategy, offload, writeback, layer, start, rank_device)

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from types import FrameType, TracebackType
 from typing import IO, Any, cast
 
-from rankwise.rank.frames import Origin, origin, outwards
+from rankwise.rank.frames import Origin, origin
 from rankwise.rank.messages import Message, Prompt, Resumed
 
 
@@ -46,8 +46,11 @@ class Debugger(pdb.Pdb):
     def stop_at_caller(self, *, header: str | None = None) -> None:
         if header:
             self.message(header)
-        frames, harness = outwards(sys._getframe()), (Origin.OURS, Origin.ENTRY)
-        self.set_trace(next(f for f in frames if origin(f.f_code.co_filename) not in harness))
+        # No generator here: pdb would stop in it as it is closed.
+        frame = sys._getframe()
+        while origin(frame.f_code.co_filename) in (Origin.OURS, Origin.ENTRY) and frame.f_back:
+            frame = frame.f_back
+        self.set_trace(frame)
 
     def inspect(self, where: TracebackType | FrameType | None) -> None:
         """Open a prompt on a rank that has failed, or that is blocked on another thread."""

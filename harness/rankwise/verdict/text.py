@@ -56,14 +56,14 @@ def table(rows: Sequence[Sequence[str]]) -> list[str]:
     ]
 
 
-def blocks(groups: dict[str, list[int]], title: str = "{}:") -> str:
+def blocks(groups: dict[str, list[int]], title: str = "{}:", most: int = MOST_VARIANTS) -> str:
     """A titled, indented block of text for each group of ranks."""
     entries = list(groups.items())
     parts = [
         f"  {title.format(name_ranks(ranks))}\n{textwrap.indent(text, '    ')}"
-        for text, ranks in entries[:MOST_VARIANTS]
+        for text, ranks in entries[:most]
     ]
-    if rest := [rank for _, ranks in entries[MOST_VARIANTS:] for rank in ranks]:
+    if rest := [rank for _, ranks in entries[most:] for rank in ranks]:
         parts.append(f"  {name_ranks(rest)}: not shown")
     return "\n".join(parts)
 

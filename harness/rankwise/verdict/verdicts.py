@@ -263,7 +263,8 @@ def _all_stacks(ranks: Ranks) -> str:
             state = "running" if progress.stack else "running, or still starting"
         return f"{state}\n{_stack(progress.stack)}".rstrip()
 
-    return blocks(fold((rank, describe(progress)) for rank, progress in enumerate(ranks)))
+    # Any rank's stack may hold the answer, so only equal ones are folded.
+    return blocks(fold((r, describe(p)) for r, p in enumerate(ranks)), most=len(ranks))
 
 
 def _stack(stack: Stack) -> str:

@@ -249,6 +249,23 @@ class Phases(Base):
         self.assertEqual(multiprocessing.get_start_method(), "spawn")
 
 
+class OwnRunTest(Base):
+    def run_test(self, test_name, parent_pipe):
+        try:
+            getattr(self, test_name)()
+        except unittest.SkipTest:
+            sys.exit(TEST_SKIPS["generic"].exit_code)
+        except Exception as error:
+            parent_pipe.send(repr(error))
+            sys.exit(self.TEST_ERROR_EXIT_CODE)
+
+    def test_skip(self):
+        self.skipTest("the reason behind the exit code")
+
+    def test_error(self):
+        self.assertTrue({0: "only rank 0"}[self.rank])
+
+
 class BrokenSetUp(Base):
     def setUp(self):
         super().setUp()

@@ -1,5 +1,7 @@
 """Device bytes, in units, for 8 equal units at 4 ranks and a batch of 1."""
 
+import gc
+
 import pytest
 import torch
 from torch import nn
@@ -13,6 +15,11 @@ pytestmark = pytest.mark.ranks(4, only=True, device="sim")
 WIDTH = 256
 UNIT = (WIDTH + 1) * WIDTH * 4
 ACTIVATIONS = 16 * WIDTH * 4 / UNIT  # each layer's output, and as many gradients
+
+
+@pytest.fixture(autouse=True)
+def empty_device():
+    gc.collect()  # reused ranks may hold an earlier test's tensors in reference cycles
 
 
 def build(device, **options):

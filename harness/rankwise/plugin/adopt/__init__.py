@@ -73,6 +73,8 @@ def pytest_runtest_makereport(
     elif getattr(item, "cls", None) in item.config.stash[_LEFT_ALONE]:
         notice = item.config.stash.get(_NOTICE, None)
     report = yield
+    if isinstance(item, AdoptedMethod):  # it has one size, so no row in the grid of sizes
+        vars(report).pop("rank_cell", None)
     if notice:
         vars(report)["rank_notices"] = [*getattr(report, "rank_notices", ()), notice]
     return report

@@ -46,8 +46,12 @@ def run_adopted(item: pytest.Function) -> None:
     except _Raised as raised:
         error = raised.error
     except SystemExit as stop:
+        # A class's own copy of torch's `run_test` exits while it handles the real outcome.
+        behind = stop.__context__
         if reason := torch_internals.skip_reason(stop.code):
-            error = _skip_behind(stop) or unittest.SkipTest(reason)
+            error = behind if isinstance(behind, unittest.SkipTest) else unittest.SkipTest(reason)
+        elif stop.code == torch_internals.error_exit_code(item.cls):
+            error = behind or stop
         elif stop.code not in (None, 0):
             error = stop
     finally:
@@ -87,11 +91,6 @@ def _naming_subtest(subtest: Any) -> Any:
             raise
 
     return named
-
-
-def _skip_behind(stop: SystemExit) -> unittest.SkipTest | None:
-    """The real reason, where a copy of torch's `run_test` has turned a skip into an exit code."""
-    return stop.__context__ if isinstance(stop.__context__, unittest.SkipTest) else None
 
 
 def _stop_raising_warnings() -> None:

@@ -136,5 +136,5 @@ def run_in_rank(
     cls._run(rank, given.test_name, given.file_name, pipe, fake_pg=given.fake_pg)
 
 
-def error_exit_code(case: Case) -> int:
-    return int(case.TEST_ERROR_EXIT_CODE)
+def error_exit_code(case_or_class: Any) -> int:
+    return int(case_or_class.TEST_ERROR_EXIT_CODE)

@@ -37,12 +37,7 @@ def pytest_configure(config: pytest.Config) -> None:
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item]) -> None:
-    sizes = config.stash[options.KEY].sizes
-    unfit = {
-        item: None
-        for item in items
-        if (plan := plan_of(item)) and (plan.backend == "threads" or (plan.size,) != sizes)
-    }
+    unfit = {item: None for item in items if (plan := plan_of(item)) and plan.backend == "threads"}
     if unfit:
         items[:] = [item for item in items if item not in unfit]
         config.hook.pytest_deselected(items=list(unfit))
@@ -54,6 +49,11 @@ def _refusal(config: pytest.Config, seat: Seat) -> str:
         return (
             "--rank-attach cannot be used with -n: each launched process runs one rank of one test "
             "at a time. Drop -n, or add -n 0."
+        )
+    if chosen.adopt:
+        return (
+            "--rank-attach cannot be used with --rank-adopt: torch's test cases choose their own "
+            "size and meet in a local file. Run them without torchrun."
         )
     if "threads" in (chosen.backends or ()) or chosen.default_backends == ("threads",):
         return (

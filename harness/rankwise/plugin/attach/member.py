@@ -21,7 +21,7 @@ from rankwise.plugin.tasks import Address, LeaveScopes, RunItem, address_of
 _LEAST_SECONDS_TO_MEET = 120.0
 _SHARED_OPTIONS = {
     "default_backends": "rank_backend",
-    **{name: f"rank_{name}" for name in ("device", "timeout", "seed", "reuse", "adopt")},
+    **{name: f"rank_{name}" for name in ("device", "timeout", "seed", "reuse")},
 }
 
 
