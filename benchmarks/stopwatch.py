@@ -49,6 +49,7 @@ def time_pytest(subject, *options, program="ddp_step", tests=1, ranks=2, patienc
         settings = {"PROGRAM": program, "TESTS": tests, "RANKS": ranks, "STOPWATCH": log.name}
         environment = {**os.environ, **{name: str(value) for name, value in settings.items()}}
         environment["OMP_NUM_THREADS"] = "1"  # what ranks get by default, so the peer's do too
+        environment.pop("PYTHONDONTWRITEBYTECODE", None)  # an installed package has bytecode
         start = time.perf_counter()
         with subprocess.Popen(
             [*command, f"benchmarks/subjects/{subject}.py", f"--rootdir={ROOT}", *options],

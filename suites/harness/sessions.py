@@ -17,7 +17,8 @@ SAMPLES = Path(__file__).parent / "samples"
 ROOT = Path(__file__).parents[2]
 PYTEST = [sys.executable, "-m", "pytest"]
 BACKENDS = ["gloo", "threads"]
-_INHERITED_NOT = ("PYTEST_", "COV_CORE_", "EXPECTTEST_", "CI")
+# Without bytecode, every session would compile both packages again.
+_INHERITED_NOT = ("PYTEST_", "COV_CORE_", "EXPECTTEST_", "CI", "PYTHONDONTWRITEBYTECODE")
 
 
 @dataclass

@@ -81,6 +81,10 @@ def test_output_is_labelled_by_rank_and_folded(habits, backend):
     }
 
 
+def test_a_lone_thread_rank_prints_nothing_of_its_own(habits):
+    assert not habits["test_passed_once[threads-1ranks]"].sections
+
+
 def test_control_characters_leave_junit_valid(habits):
     assert "only from 1" in "".join(
         ElementTree.parse(habits.folder / "junit.xml").getroot().itertext()

@@ -42,6 +42,13 @@ def test_results_come_in_rank_order_after_this_process_has_trained(backend):
     assert rankwise.run(total, 10, ranks=3, backend=backend) == [(0, 60), (1, 60), (2, 60)]
 
 
+def test_a_local_function_may_use_torchs_special_modules():
+    def negate():
+        return torch.ops.aten.neg(torch.ones(())).item(), torch.backends.cudnn.benchmark
+
+    assert rankwise.run(negate, ranks=1) == [negate()]
+
+
 def test_seeds_differ_by_rank_and_seed_and_repeat():
     first = rankwise.run(draw)
     assert first == rankwise.run(draw, backend="threads")

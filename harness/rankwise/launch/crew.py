@@ -54,8 +54,8 @@ class Crew(Protocol):
 
 
 class _Host:
-    def __init__(self, ranks: range, channel: Channel) -> None:
-        self.ranks, self.channel = ranks, channel
+    def __init__(self, ranks: range, channel: Channel, takes_turns: bool) -> None:
+        self.ranks, self.channel, self.takes_turns = ranks, channel, takes_turns
         self.pipes: dict[str, int] = {}
         self.serial = -1
         self.speakers = dict.fromkeys(("messages", "stdout", "stderr"), ranks[0])
@@ -82,7 +82,7 @@ class _Host:
         if source == "stacks":
             self.dump = (self.dump + data)[-_MOST_DUMP:]
             return bool(data)
-        first, *marked = data.split(TURN_PREFIX) if len(self.ranks) > 1 else [data]
+        first, *marked = data.split(TURN_PREFIX) if self.takes_turns else [data]
         pieces = [(self.speakers[source], first)]
         pieces += [(TURN_RANK.unpack_from(p)[0], p[TURN_RANK.size :]) for p in marked]
         self.speakers[source] = pieces[-1][0]
@@ -134,7 +134,7 @@ class LocalCrew:
         with ExitStack() as theirs:
             ours, their_socket = socket.socketpair()
             theirs.enter_context(their_socket)
-            host = _Host(ranks, Channel(ours))
+            host = _Host(ranks, Channel(ours), takes_turns=rank is None)
             self._hosts.append(host)
             ends = {}
             for name in ("stdout", "stderr", "stacks"):
@@ -223,5 +223,4 @@ class LocalCrew:
             host.read(name, news)
         host.exited = True
         how, stack = self._template.how_it_ended(host.serial), host.take_stack().stack
-        everyone = self.layout.backend == "threads"
-        news.append((host.speakers["messages"], Exited(how, stack, everyone)))
+        news.append((host.speakers["messages"], Exited(how, stack, everyone=host.takes_turns)))

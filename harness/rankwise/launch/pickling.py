@@ -1,9 +1,10 @@
 """Pickles functions and values for the trip to a rank, or back."""
 
+import importlib
 import io
 import marshal
 import sys
-from types import CodeType
+from types import CodeType, ModuleType
 from typing import Any
 
 import cloudpickle
@@ -15,6 +16,10 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         # run the same interpreter, so marshal is safe.
         if isinstance(obj, CodeType):
             return marshal.loads, (marshal.dumps(obj),)
+        # Such as torch.ops and torch.backends.cudnn: cloudpickle knows only plain modules.
+        special = isinstance(obj, ModuleType) and type(obj) is not ModuleType
+        if special and sys.modules.get(name := getattr(obj, "__name__", "")) is obj:
+            return importlib.import_module, (name,)
         torch = sys.modules.get("torch")
         if torch and isinstance(obj, torch.Tensor) and obj.device.type == "sim":
             raise TypeError("sim exists only inside ranks, so call .cpu() on its tensors")

@@ -1,5 +1,6 @@
 """Gives the one terminal to one rank's debugger at a time."""
 
+import time
 from collections.abc import Callable, Collection
 from contextlib import AbstractContextManager, nullcontext
 
@@ -8,6 +9,9 @@ from rankwise.rank.messages import Answer, Prompt, Resumed
 
 Terminal = Callable[[], AbstractContextManager[object]]  # makes sys.stdin and sys.stdout the user's
 
+# A step may wait for a stopped rank in a way that no probe sees, such as through a file.
+_SECONDS_FOR_A_STEP = 5.0
+
 
 class Prompts:
     def __init__(self, crew: Crew, terminal: Terminal = nullcontext) -> None:
@@ -15,6 +19,7 @@ class Prompts:
         self._crew, self._terminal = crew, terminal
         self._asking: dict[int, str] = {}
         self._stepping: list[int] = []  # ranks that have had an answer, and not yet let go
+        self._answered_at = 0.0
 
     @property
     def active(self) -> bool:
@@ -22,6 +27,7 @@ class Prompts:
 
     def expect(self, rank: int) -> None:
         self._stepping.append(rank)
+        self._answered_at = time.monotonic()
 
     def hear(self, rank: int, message: Prompt | Resumed) -> None:
         if isinstance(message, Prompt):
@@ -38,6 +44,8 @@ class Prompts:
 
     def serve(self, blocked: Collection[int]) -> None:
         """Answer a prompt. A rank keeps the terminal until it continues, or is `blocked`."""
+        if time.monotonic() > self._answered_at + _SECONDS_FOR_A_STEP:
+            blocked = self._stepping
         owners = [r for r in reversed(self._stepping) if r in self._asking or r not in blocked]
         rank = next(iter(owners or self._asking), None)
         if rank is None or rank not in self._asking:

@@ -160,11 +160,12 @@ class Supervisor:
         """Returns the seconds until the next probe."""
         now = time.monotonic()
         interval = _PROBE_INTERVALS[min(self._probes, len(_PROBE_INTERVALS) - 1)]
-        if not self.judge.wants_statuses:
+        debugging = self._prompts.active
+        if not (debugging or self.judge.wants_statuses):
             self._probed_at = now
         elif now >= self._probed_at + interval:
             self._probes, self._probed_at = self._probes + 1, now
-            self.crew.tell(Probe())
+            self.crew.tell(Probe(urgent=debugging))
         return max(0.0, self._probed_at + interval - now)
 
     def _listen(self, seconds: float) -> None:
@@ -207,7 +208,8 @@ class Supervisor:
         for rank, progress in enumerate(ranks):
             if progress.exited:
                 self._prompts.forget(rank)
-        blocked = [r for r, p in enumerate(ranks) if p.status and p.status.waits]
+        statuses = ((rank, progress.status) for rank, progress in enumerate(ranks))
+        blocked = [rank for rank, status in statuses if status and (status.waits or status.starved)]
         self._prompts.serve(blocked if self.ruling is None else ())
         paused = time.monotonic() - since
         self._deadline += paused

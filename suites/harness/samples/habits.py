@@ -18,7 +18,7 @@ import rankwise
 
 ranked = pytest.mark.ranks(2)
 settings = types.SimpleNamespace(value="original")
-PYTEST_PID = os.getpid()
+PYTEST_PID = int(os.environ.setdefault("PYTEST_PID", str(os.getpid())))
 
 
 def gathered(value):
