@@ -35,6 +35,7 @@ class Backward:
         self.bucket = bucket
         self.full = full
         self.trainable = bucket.trainable()
+        self.sinks: list[torch.autograd.graph.Node] = []  # each adds to a trainable shard's `.grad`
         self.next: Backward | None = None  # whose parameters to prefetch
         self.lent = False  # the whole parameters may be read where no `Output` would restore them
         self.in_forward = False  # a module may call backward in its own forward, and go on
@@ -77,7 +78,7 @@ class Backward:
         ]
         self._end()
         if self.trainable:
-            self._reduction = self._reducer.start(self.trainable, totals)
+            self._reduction = self._reducer.start(self.trainable, totals, self.sinks)
 
     def collect(self) -> Gradients:
         reduction, self._reduction = self._reduction, None

@@ -79,4 +79,6 @@ class Forward:
             return state.token().requires_grad_()
         shards = [state.bucket.parameters[index] for index in state.trainable]
         token: torch.Tensor = Collect.apply(state, *shards)
+        if token.grad_fn is not None:
+            state.sinks = [node for node, _ in token.grad_fn.next_functions if node is not None]
         return token

@@ -4,17 +4,15 @@ from collections.abc import Callable, Sequence
 
 import torch
 import torch.distributed as dist
-from torch import nn
 
+from shardwise.params import deferred
 from shardwise.params.bucket import Bucket, row_layout
 from shardwise.params.offload import to_rest
 from shardwise.params.packing import Packing
-from shardwise.params.torch_private import after_backward, version
+from shardwise.params.torch_private import after_backward, will_accumulate
+from shardwise.tensor import ShardedTensor
 
 Gradients = Sequence[torch.Tensor | None]
-
-# A deferred gradient hangs on the parameter's `.grad`, so that `zero_grad` discards it too.
-_DEFERRED = "_shardwise_deferred"
 
 
 class Reducer:
@@ -27,12 +25,25 @@ class Reducer:
         self.owed: set[int] = set()  # the parameters whose reduction was put off
         self.debtors: dict[Reducer, None] = {}  # shared by all that one `no_sync` covered
 
-    def start(self, indices: tuple[int, ...], gradients: Gradients) -> Callable[[], Gradients]:
-        """Take this rank's gradients of the indexed parameters. The result waits for the means."""
-        if self.deferring:
+    def start(
+        self,
+        indices: tuple[int, ...],
+        gradients: Gradients,
+        sinks: Sequence[torch.autograd.graph.Node],
+    ) -> Callable[[], Gradients]:
+        """Take this rank's gradients of the indexed parameters. The result waits for the means.
+
+        `sinks` are the nodes that would add those to `.grad`.
+        """
+        # Kept gradients are bound for `.grad`, so they may not mix with any that go elsewhere, as
+        # those of `torch.autograd.grad` and `backward(inputs=...)` do.
+        mixes = bool(self.deferring or self.owed) and all(map(will_accumulate, sinks))
+        if mixes and self.deferring:
             self._defer(indices, gradients)
             return lambda: [None] * len(indices)
-        self.owed.difference_update(indices)
+        if mixes:
+            gradients = self._with_deferred(indices, gradients)
+            self.owed.difference_update(indices)
         if not self.owed:
             self.debtors.pop(self, None)
         if self.debtors:
@@ -46,7 +57,7 @@ class Reducer:
         self.debtors.pop(self, None)
         if not indices:
             return
-        means = self._reduce(indices, [None] * len(indices))()
+        means = self._reduce(indices, self._with_deferred(indices, [None] * len(indices)))()
         for index, mean in zip(indices, means, strict=True):
             parameter = self._bucket.parameters[index]
             if mean is not None:
@@ -61,16 +72,15 @@ class Reducer:
         self.owed.update(indices)
         self.debtors[self] = None
         for index, gradient in zip(indices, gradients, strict=True):
-            if gradient is None:
-                continue
-            parameter = self._bucket.parameters[index]
-            total = _take_deferred(parameter)
-            # A copy, as autograd may hand the same tensor to others.
-            gradient = gradient.to(parameter.device, parameter.dtype, copy=total is None)
-            if parameter.grad is None:
-                parameter.grad = torch.zeros_like(parameter)
-            total = gradient if total is None else total.add_(gradient)
-            vars(parameter.grad)[_DEFERRED] = (total, version(parameter.grad))
+            if gradient is not None:
+                deferred.keep(self._bucket.parameters[index], gradient)
+
+    def _with_deferred(self, indices: tuple[int, ...], gradients: Gradients) -> Gradients:
+        parameters, device = self._bucket.parameters, self._bucket.options.device
+        return [
+            add(gradient, deferred.take(parameters[index]), device)
+            for index, gradient in zip(indices, gradients, strict=True)
+        ]
 
     def _reduce(self, indices: tuple[int, ...], gradients: Gradients) -> Callable[[], Gradients]:
         options = self._bucket.options
@@ -79,13 +89,9 @@ class Reducer:
             self._packings[indices] = Packing([row_layout(p) for p in parameters])
         packing = self._packings[indices]
 
-        totals = [
-            add(gradient, _take_deferred(parameter), options.device)
-            for parameter, gradient in zip(parameters, gradients, strict=True)
-        ]
-        had_all = all(total is not None for total in totals)
+        had_all = all(gradient is not None for gradient in gradients)
         dtype = options.reduce_dtype or self._bucket.compute_dtype
-        packed = packing.pack_gradients(totals, dtype, options.device)
+        packed = packing.pack_gradients(gradients, dtype, options.device)
         ranks = dist.get_world_size(options.group)
         # A sum of float16 can overflow where its mean would not.
         divide_first = dtype == torch.float16
@@ -108,19 +114,14 @@ class Reducer:
 def add(
     first: torch.Tensor | None, second: torch.Tensor | None, device: torch.device
 ) -> torch.Tensor | None:
-    """The dense sum of two gradients that may be absent or sparse. `first` is on `device`."""
-    if first is not None and first.is_sparse:
-        first = first.to_dense()
+    """The plain, dense sum of two gradients that may be absent. `first` is on `device`."""
     if second is None:
-        return first
-    second = second.to_dense().to(device)
-    return second if first is None else first + second
+        return None if first is None else _plain(first)
+    second = _plain(second).to(device)
+    return second if first is None else _plain(first) + second
 
 
-def _take_deferred(parameter: nn.Parameter) -> torch.Tensor | None:
-    if parameter.grad is None or _DEFERRED not in vars(parameter.grad):
-        return None
-    total: torch.Tensor
-    total, seen = vars(parameter.grad).pop(_DEFERRED)
-    zeroed_in_place = version(parameter.grad) != seen and not parameter.grad.any()
-    return None if zeroed_in_place else total
+def _plain(gradient: torch.Tensor) -> torch.Tensor:
+    if isinstance(gradient, ShardedTensor):  # the module's output met one
+        return gradient.full_tensor()
+    return gradient if gradient.layout == torch.strided else gradient.to_dense()

@@ -14,6 +14,7 @@ from shardwise import comm
 from shardwise.params import slots
 from shardwise.params.broadcast import from_rank0
 from shardwise.params.bucket import Bucket
+from shardwise.params.members import Members
 from shardwise.params.offload import Uploader, to_rest
 from shardwise.params.options import Options
 from shardwise.params.rows import RowLayout, reshape_in_place
@@ -76,7 +77,7 @@ def shard_module(
         _cut(parameter, next(values), options)
     for buffer in buffers.values():
         buffer.data = next(values).to(options.device)
-    _make_units(module, list(members.values()), options)
+    _make_units(module, members, options)
     return module
 
 
@@ -103,10 +104,10 @@ def _cut(parameter: torch.Tensor, value: torch.Tensor, options: Options) -> None
     set_layout(parameter, layout)
 
 
-def _make_units(module: nn.Module, members: list[nn.Module], options: Options) -> None:
+def _make_units(module: nn.Module, members: dict[str, nn.Module], options: Options) -> None:
     kinds: defaultdict[tuple[torch.dtype, bool], list[slots.Slot]] = defaultdict(list)
     mixed = options.param_dtype is not None or options.reduce_dtype is not None
-    for member in dict.fromkeys(members):
+    for member in dict.fromkeys(members.values()):
         # Batch norm needs its weights in the dtype of its statistics, whatever its input's is.
         has_statistics = getattr(member, "running_mean", None) is not None
         for slot in slots.claim(member, list(_own_parameters(member))):
@@ -114,10 +115,11 @@ def _make_units(module: nn.Module, members: list[nn.Module], options: Options) -
             kinds[slot.parameter.dtype, mixed and exempt].append(slot)
     exact = dataclasses.replace(options, param_dtype=None, reduce_dtype=None)
     buckets = [Bucket(held, exact if exempt else options) for (_, exempt), held in kinds.items()]
+    watched = Members(members.items())
     for bucket in buckets:
-        Unit(module, bucket, options.param_dtype)
+        Unit(module, bucket, options.param_dtype, watched)
     if not buckets:
-        Unit(module, None, options.param_dtype)
+        Unit(module, None, options.param_dtype, watched)
 
     outermost, *inner = all_units(module)
     outermost.inner = inner

@@ -53,3 +53,7 @@ def is_claimed(module: nn.Module) -> bool:
 
 def slots_of(module: nn.Module) -> Iterator[Slot]:
     yield from vars(module).get(_ATTRIBUTE, {}).values()
+
+
+def has_slot(module: nn.Module, name: str) -> bool:
+    return name in vars(module).get(_ATTRIBUTE, {})

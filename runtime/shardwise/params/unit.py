@@ -13,6 +13,7 @@ from shardwise.params.bucket import Bucket, row_layout
 from shardwise.params.forward import Forward
 from shardwise.params.full import full_params
 from shardwise.params.gradients import Reducer
+from shardwise.params.members import Members
 from shardwise.params.nested import map_leaves
 from shardwise.params.schedule import Schedule, Scheduled
 from shardwise.params.torch_private import in_backward
@@ -31,12 +32,15 @@ class _Call:
 class Unit:
     """Runs one bucket. A module has a unit for each dtype, or one with no bucket."""
 
-    def __init__(self, module: nn.Module, bucket: Bucket | None, cast: torch.dtype | None) -> None:
+    def __init__(
+        self, module: nn.Module, bucket: Bucket | None, cast: torch.dtype | None, members: Members
+    ) -> None:
         self.bucket = bucket
         self.reducer = None if bucket is None else Reducer(bucket)
         self.schedule = Schedule()
         self.inner: Sequence[Scheduled] = []
         self._cast = cast
+        self._members = members
         self._calls: list[_Call] = []
         self._in_backward: list[Backward] = []
         # These enclose the module's other hooks, which may compute with its parameters.
@@ -62,6 +66,7 @@ class Unit:
         call = _Call()
         self._calls.append(call)
         if not in_backward():
+            self._members.check()
             self.schedule.enter()
             call.scheduled = True
             call.forward = self.schedule.fetch(self)

@@ -75,3 +75,65 @@ def test_clipping_uses_the_unsharded_norm(every_twins):
             expected = nn.utils.clip_grad_norm_(twins.plain.parameters(), max_norm)
             torch.testing.assert_close(sw.clip_grad_norm_(twins.model, max_norm).cpu(), expected)
             twins.check()
+
+
+def test_a_penalty_on_the_shards_adds_to_what_no_sync_kept(world_size):
+    def build_with_zeros():
+        model = mlp(4, 4, 1)  # the last layer has one row, so some shards are empty
+        nn.init.zeros_(model[0][0].bias)
+        return model
+
+    twins = Twins(build_with_zeros, ["0", "1"])
+    with sw.no_sync(twins.model):
+        twins.backward()
+    for model in (twins.model, twins.plain):
+        sum(parameter.square().sum() for parameter in model.parameters()).backward()
+    twins.backward()
+    twins.check()
+
+
+@pytest.mark.parametrize("inside", [True, False])
+def test_a_backward_for_chosen_parameters_leaves_what_no_sync_kept(inside):
+    def for_one_weight(model):
+        model(torch.ones(1, 4)).sum().backward(inputs=[model[1][0].weight])
+
+    def as_a_result(model):
+        torch.autograd.grad(model(torch.ones(1, 4)).sum(), list(model.parameters()))
+
+    for backward in (for_one_weight, as_a_result):
+        twins = Twins(build, ["0", "1"])
+        with sw.no_sync(twins.model):
+            twins.backward()
+        with sw.no_sync(twins.model) if inside else contextlib.nullcontext():
+            backward(twins.model)
+        backward(twins.plain)
+        twins.backward()
+        twins.check()
+
+
+def test_every_way_of_zeroing_discards_what_no_sync_kept():
+    for zero in (
+        lambda model: torch.optim.SGD(model.parameters(), foreach=True).zero_grad(False),
+        lambda model: [parameter.grad.data.zero_() for parameter in model.parameters()],
+        lambda model: [parameter.grad.detach().zero_() for parameter in model.parameters()],
+    ):
+        twins = Twins(build, ["0", "1"])
+        with sw.no_sync(twins.model):
+            twins.backward()
+        zero(twins.model)
+        zero(twins.plain)
+        twins.backward()
+        twins.check()
+
+
+def test_scaling_a_gradient_that_no_sync_kept_is_refused():
+    twins = Twins(build, ["0", "1"])
+    with sw.no_sync(twins.model):
+        twins.backward()
+    weight = twins.model[0][0].weight
+    for grad in (weight.grad, weight.grad.data):
+        with pytest.raises(RuntimeError, match="no_sync has kept"):
+            grad.div_(2)
+    twins.backward()
+    twins.check()
+    assert type(weight.grad) is torch.Tensor

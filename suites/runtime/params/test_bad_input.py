@@ -141,6 +141,23 @@ def test_misuse_that_would_give_wrong_numbers():
     twins.train()
 
 
+def test_parameters_added_after_sharding_are_refused_as_ranks_would_drift_apart():
+    twins = Twins(build, ["0"])
+    model, x = twins.model, twins.batch(0)
+    model[0].scale = nn.Parameter(torch.ones(1))
+    with pytest.raises(RuntimeError, match="scale was added after shard_module"):
+        model(x)
+    del model[0].scale
+
+    for net in (model, twins.plain):
+        torch.manual_seed(1)
+        net[1][0] = nn.Linear(4, 3)
+    with pytest.raises(RuntimeError, match=r"1\.0\.weight was added after shard_module"):
+        model(x)
+    sw.shard_module(model[1][0])
+    twins.train()
+
+
 def test_a_backward_that_bypasses_the_outputs_raises_and_does_not_read_freed_memory():
     model, hidden = sw.shard_module(build()), []
     model[1].register_forward_hook(lambda module, args, output: hidden.append(output))

@@ -8,6 +8,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
 from torch.utils.checkpoint import checkpoint
 
 import shardwise as sw
@@ -391,3 +392,12 @@ def test_training_goes_on_after_an_exception(fault):
         twins.model.zero_grad()
         twins.check()
         twins.train()
+
+
+def test_a_unit_that_feeds_a_sharded_tensor(world_size):
+    weight = torch.arange(15.0).view(5, 3)
+    sharded = sw.distribute(weight, init_device_mesh("cpu", (world_size,)), [sw.Shard(1)])
+    twins, x = Twins(lambda: mlp(4, 4, 5), ["0"]), torch.ones(2, 4)
+    (twins.plain(x) @ weight).sum().backward()
+    (twins.model(x) @ sharded).sum().backward()
+    twins.check()
