@@ -100,6 +100,25 @@ class ShardedTensor(Wrapper):
             f"placements={list(spec.placements)})"
         )
 
+    def __format__(self, format_spec: str) -> str:
+        # Torch shows only a plain scalar as a number, so f"{loss:.3f}" would raise.
+        if format_spec and self.dim() == 0:
+            return format(self.detach().item(), format_spec)
+        return object.__format__(self, format_spec)
+
+    def tolist(self) -> Any:
+        """The whole tensor's values, on every rank."""
+        return self.detach().full_tensor().tolist()
+
+    def _refuse_raw_memory(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise TypeError(
+            "This needs a tensor's own memory, and a ShardedTensor's is spread over the ranks. "
+            "Use its full_tensor() or to_local()."
+        )
+
+    # These bypass dispatch, and most would follow a null pointer.
+    __dlpack__ = numpy = apply_ = map_ = map2_ = share_memory_ = _refuse_raw_memory
+
     def __reduce_ex__(self, protocol: Any) -> NoReturn:
         raise TypeError(
             "A ShardedTensor cannot be pickled, as it belongs to running ranks. "

@@ -151,3 +151,17 @@ def test_a_rank_outside_the_mesh(rank):
     else:
         with pytest.raises(ValueError, match="Rank 1 is not in DeviceMesh"):
             sw.distribute(counting(2), mesh, ROWS)
+
+
+def test_methods_that_read_raw_memory_raise_and_do_not_crash(world_size):
+    x = sw.distribute(torch.ones(4), mesh_of(world_size), [sw.Shard(0)])
+    for use in (
+        torch.from_dlpack,
+        lambda x: x.numpy(),
+        lambda x: x.apply_(abs),
+        lambda x: x.map_(x, max),
+        lambda x: x.map2_(x, x, max),
+        lambda x: x.share_memory_(),
+    ):
+        with pytest.raises(TypeError, match=r"full_tensor\(\) or to_local\(\)"):
+            use(x)

@@ -201,3 +201,12 @@ def test_attention_and_embedding_under_every_placement(world_size):
                 result.square().sum().backward()
             assert_matches(result, expected, mesh)
             assert_matches(x.grad, plain.grad, mesh)
+
+
+@pytest.mark.ranks(2)
+def test_values_reach_python_as_a_plain_tensors_do(world_size):
+    whole = counting(3, 2)
+    x = spread(whole, mesh_of(world_size), [sw.Shard(0)])
+    assert f"{x.mean():.2f}" == "3.50"
+    assert f"{x.mean()}" == repr(x.mean())  # which one rank may print alone
+    assert x.tolist() == whole.tolist()
