@@ -32,7 +32,7 @@ _SECONDS_TO_START = 120.0  # the test's own timeout starts when its group exists
 _SECONDS_TO_TIDY = 10.0  # for a teardown, when other ranks never reached theirs
 _SECONDS_TO_REFUSE = 10.0  # for a backend to reject a bad argument, on a very busy machine
 _PROBE_INTERVALS = (0.02, 0.02, 0.05, 0.1)
-_BUSY = 64  # calls, after which the supervisor stops waking for each
+_BUSY = 64  # messages, after which the supervisor stops waking for each
 
 
 class Supervisor:
@@ -58,7 +58,7 @@ class Supervisor:
         self._trouble: tuple[Trouble | None, float] = (None, 0.0)
         self._probes, self._probed_at = 0, time.monotonic()
         self._answered: set[int] = set()
-        self._calls = 0
+        self._heard = 0
         crew.begin(job._replace(trace=trace is not None))
 
     @property
@@ -172,10 +172,9 @@ class Supervisor:
         before = time.monotonic()
         debugging = self._prompts.active
         news = self.crew.poll(seconds)
-        calls = self._calls
+        self._heard += len(news)
         for rank, message in news:
             if type(message) is Entered:
-                self._calls += 1
                 self.judge.feed(rank, message)
                 continue
             match message:
@@ -199,8 +198,8 @@ class Supervisor:
                     self.judge.feed(rank, message)
         if debugging or self._prompts.active:
             self._serve_prompts(before)
-        elif seconds and self._calls > max(calls, _BUSY) and len(news) < 200:
-            # Waking for each call would take a core from the ranks. Their sockets hold the rest.
+        elif seconds and self._heard > _BUSY and 0 < len(news) < 200:
+            # Waking for each message would take a core from the ranks. Their sockets hold the rest.
             time.sleep(0.005)
 
     def _serve_prompts(self, since: float) -> None:

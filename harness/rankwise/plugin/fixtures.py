@@ -13,12 +13,13 @@ if TYPE_CHECKING:
 SHARED_FOLDER = pytest.StashKey[Path | str]()  # or why there is none
 
 
-def _this_rank(request: pytest.FixtureRequest) -> "Rank":
+def _this_rank(fixture: str) -> "Rank":
+    """Takes a name, as `request` costs each rank more than the rest of a fixture does."""
     from rankwise.rank import context
 
-    if context.running is None or SHARED_FOLDER not in request.config.stash:
+    if context.running is None:
         pytest.fail(
-            f"the {request.fixturename!r} fixture exists only inside ranks. Mark the test with "
+            f"the {fixture!r} fixture exists only inside ranks. Mark the test with "
             "@pytest.mark.ranks(2), and do not ask for it from a @rankwise.once fixture.",
             pytrace=False,
         )
@@ -26,27 +27,27 @@ def _this_rank(request: pytest.FixtureRequest) -> "Rank":
 
 
 @pytest.fixture(scope="session")
-def rank(request: pytest.FixtureRequest) -> int:
+def rank() -> int:
     """This rank's number, from 0."""
-    return _this_rank(request).number
+    return _this_rank("rank").number
 
 
 @pytest.fixture(scope="session")
-def world_size(request: pytest.FixtureRequest) -> int:
+def world_size() -> int:
     """How many ranks run this test."""
-    return _this_rank(request).layout.size
+    return _this_rank("world_size").layout.size
 
 
 @pytest.fixture(scope="session")
-def rank_device(request: pytest.FixtureRequest) -> "torch.device":
+def rank_device() -> "torch.device":
     """The device that this rank computes on."""
-    return _this_rank(request).device
+    return _this_rank("rank_device").device
 
 
 @pytest.fixture
 def shared_tmp_path(request: pytest.FixtureRequest) -> Path:
     """One temporary folder for all ranks of this test. `tmp_path` is each rank's own."""
-    _this_rank(request)
+    _this_rank("shared_tmp_path")
     folder = request.config.stash[SHARED_FOLDER]
     if isinstance(folder, str):
         pytest.fail(folder, pytrace=False)

@@ -115,7 +115,7 @@ class ItemRunner:
         summary, text = reports.brief(report), "" if outcome == "passed" else report.longreprtext
         if error is not None and outcome == "xfailed" and not text:
             text = describe(error)[1]
-        payload = reports.pack(self._config, report)
+        payload = reports.pack(self._config, report, without=reports.OF_THE_ITEM)
         rank.end_phase(PhaseEnded(phase, outcome, summary, text, payload), error)
         return outcome == "passed"
 

@@ -24,7 +24,7 @@ from rankwise.verdict.verdicts import Verdict
 _PROPERTIES = ("rank_failure", "rank_blamed", "rank_reproduce")
 _SEVERITY = ("passed", "skipped", "failed")
 # A report's own fields. Any other was added by a plugin in the rank, and is carried over.
-_FIELDS = {"nodeid", "location", "keywords", "when", "sections", "user_properties", "$report_type"}
+_FIELDS = reports.OF_THE_ITEM | {"sections", "user_properties"}
 
 
 class Finding(NamedTuple):

@@ -4,11 +4,12 @@ import argparse
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import cache
 from pathlib import Path
 from typing import Any
 
 import pytest
-from _pytest import debugging, logging, monkeypatch, skipping
+from _pytest import debugging, logging, monkeypatch, python, skipping
 from _pytest.assertion import util as assertion_hooks
 from _pytest.python import CallSpec
 from _pytest.runner import SetupState
@@ -187,6 +188,11 @@ def attributes_of_a_run(config: pytest.Config) -> list[tuple[type, str, Callable
 def replace_log_catching(catching: Callable[..., object]) -> None:
     """pytest's own adds each rank's handlers to dozens of loggers, which all thread ranks share."""
     vars(logging)["catching_logs"] = catching
+
+
+def remember_packages() -> None:
+    """A package's set-up searches the disk for its `__init__.py`, again in each thread rank."""
+    vars(python)["importtestmodule"] = cache(python.importtestmodule)
 
 
 def swap_assertion_hooks(hooks: tuple[Any, Any, Any]) -> tuple[Any, Any, Any]:

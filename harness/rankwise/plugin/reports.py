@@ -1,6 +1,7 @@
 """Carries pytest's reports out of the ranks, and turns a verdict into one."""
 
 import pickle
+from collections.abc import Container
 from typing import Any
 
 import pytest
@@ -10,11 +11,14 @@ from rankwise.verdict.verdicts import Verdict
 
 Packed = dict[str, Any]
 
+# What a phase's report takes from its item, which the pytest process has as well.
+OF_THE_ITEM = frozenset({"nodeid", "location", "keywords", "when", "$report_type"})
 
-def pack(config: pytest.Config, report: pytest.TestReport) -> bytes:
+
+def pack(config: pytest.Config, report: pytest.TestReport, without: Container[str] = ()) -> bytes:
     """The report as builtins only, which is all that xdist can send on."""
     data = config.hook.pytest_report_to_serializable(config=config, report=report)
-    return pickle.dumps(_plain(data))
+    return pickle.dumps({key: _plain(value) for key, value in data.items() if key not in without})
 
 
 def unpack(payload: object) -> Packed | None:

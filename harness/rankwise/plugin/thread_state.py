@@ -85,6 +85,7 @@ class ThreadState:
         for owner, name, fresh in pytest_internals.attributes_of_a_run(config):
             setattr(owner, name, _PerRank(name, fresh))
         pytest_internals.replace_log_catching(_LogRouter().catching)
+        pytest_internals.remember_packages()
         self._pristine: dict[pytest.Item, dict[str, Any]] = {}
         self._items: dict[int, tuple[pytest.Item, dict[str, Any]]] = {}
         self._assertion_hooks: dict[int, tuple[Any, Any, Any]] = {}
@@ -93,6 +94,7 @@ class ThreadState:
         self._follow_monkeypatches()
 
     def begin(self, rank: int, item: pytest.Item) -> None:
+        _ = item.location  # which is cached: in the pristine state, it serves every rank
         item.__dict__ = dict(self._pristine.setdefault(item, vars(item)))
         self._items[rank] = item, vars(item)
         self._patches[rank] = [

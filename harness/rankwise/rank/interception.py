@@ -89,8 +89,10 @@ class Interceptor:
         self._observer = None
 
     def _kernel(self, op: Any, read: Reader) -> Callable[..., Any]:
+        redispatch = torch_internals.redispatcher(op)
+
         def kernel(keyset: Any, *args: Any) -> Any:
-            launch = partial(op.redispatch, keyset & BELOW_BACKEND_SELECT, *args)
+            launch = partial(redispatch, keyset & BELOW_BACKEND_SELECT, *args)
             group, operation = read(*args)
             observer, tensors = self._observer, operation.inputs or operation.outputs
             first: Any = tensors[0] if tensors else args[0]

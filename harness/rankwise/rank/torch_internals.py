@@ -33,6 +33,11 @@ def never_compile(function: Callable[..., Any]) -> None:
     vars(function)["_torchdynamo_disable"] = True  # nor inline it into a compiled caller
 
 
+def redispatcher(op: Any) -> Any:
+    """`op.redispatch`, less a Python frame for each call."""
+    return op._handle.redispatch_boxed
+
+
 def at_end_of_backward(callback: Callable[[], None]) -> None:
     """Callbacks run in order, and one may add another. DDP waits for its buckets in one."""
     torch.autograd.Variable._execution_engine.queue_callback(callback)
