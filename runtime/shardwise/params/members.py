@@ -1,16 +1,18 @@
-"""The modules that make up a unit, and a check that no parameter has joined them since."""
+"""The modules that make up a unit, and checks against two mistakes that give wrong numbers."""
 
 from collections.abc import Iterable
 
+import torch
 from torch import nn
 
 from shardwise.params import slots
+from shardwise.params.bucket import row_layout
 from shardwise.params.torch_private import child_table, parameter_table
 from shardwise.state import layout_of
 
 
 class Members:
-    """Checked before every forward, so it searches only where something has changed."""
+    """Finds parameters added since. It runs in every forward, so it searches only what changed."""
 
     def __init__(self, members: Iterable[tuple[str, nn.Module]]) -> None:
         self._members = [
@@ -22,6 +24,26 @@ class Members:
         for prefix, module, children, names in self._members:
             if child_table(module) != children or _parameter_names(module) != names:
                 _check_sharded(prefix, module)
+
+
+def refuse_call_outside_unit(module: nn.Module, args: object) -> None:
+    """A forward pre-hook, for a module whose parameters belong to a unit around it."""
+    if torch.compiler.is_compiling():
+        return
+    for slot in slots.slots_of(module):
+        if not (slot.occupied or _usable_as_it_is(slot.parameter)):
+            raise RuntimeError(
+                f"This {type(module).__name__} was called outside the sharded module around it, "
+                "so nothing gathers its parameters or averages their gradients. Call that module, "
+                "and not its forward(); or shard this one first; or use summon_full_params."
+            )
+
+
+def _usable_as_it_is(parameter: nn.Parameter) -> bool:
+    layout = row_layout(parameter)
+    if layout.summoned:
+        return parameter.shape == layout.shape
+    return not (layout.options.sharded or (parameter.requires_grad and torch.is_grad_enabled()))
 
 
 def _parameter_names(module: nn.Module) -> list[str]:

@@ -14,7 +14,7 @@ from shardwise import comm
 from shardwise.params import slots
 from shardwise.params.broadcast import from_rank0
 from shardwise.params.bucket import Bucket
-from shardwise.params.members import Members
+from shardwise.params.members import Members, refuse_call_outside_unit
 from shardwise.params.offload import Uploader, to_rest
 from shardwise.params.options import Options
 from shardwise.params.rows import RowLayout, reshape_in_place
@@ -110,7 +110,10 @@ def _make_units(module: nn.Module, members: dict[str, nn.Module], options: Optio
     for member in dict.fromkeys(members.values()):
         # Batch norm needs its weights in the dtype of its statistics, whatever its input's is.
         has_statistics = getattr(member, "running_mean", None) is not None
-        for slot in slots.claim(member, list(_own_parameters(member))):
+        names = list(_own_parameters(member))
+        if names and member is not module and not slots.is_claimed(member):
+            member.register_forward_pre_hook(refuse_call_outside_unit, prepend=True)
+        for slot in slots.claim(member, names):
             exempt = has_statistics or not slot.parameter.is_floating_point()
             kinds[slot.parameter.dtype, mixed and exempt].append(slot)
     exact = dataclasses.replace(options, param_dtype=None, reduce_dtype=None)

@@ -158,6 +158,21 @@ def test_parameters_added_after_sharding_are_refused_as_ranks_would_drift_apart(
     twins.train()
 
 
+@pytest.mark.ranks(1, 2)
+def test_a_layer_called_outside_its_unit_does_not_compute_with_shards():
+    for strategy in ("full_shard", "no_shard"):
+        twins = Twins(build, ["0"], strategy=strategy)
+        model, x = twins.model, twins.batch(0)
+        for call in (model.forward, model[1], model[0][0]):
+            with pytest.raises(RuntimeError, match="Linear was called outside"):
+                call(x)
+        with sw.summon_full_params(model):
+            torch.testing.assert_close(model[1](x), twins.plain[1](x))
+        twins.train()
+    with torch.no_grad():  # they are whole, and there is no gradient to average
+        torch.testing.assert_close(model[1](x), twins.plain[1](x))
+
+
 def test_a_backward_that_bypasses_the_outputs_raises_and_does_not_read_freed_memory():
     model, hidden = sw.shard_module(build()), []
     model[1].register_forward_hook(lambda module, args, output: hidden.append(output))
