@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from shardwise.embeddings.batch import JaggedBatch, split_by_feature
 from shardwise.embeddings.named import ByName, holding
 from shardwise.embeddings.pooling import finish, weighted_sums
-from shardwise.embeddings.processors import reweigh
+from shardwise.embeddings.processors import reweigh, unsaved_buffers
 from shardwise.embeddings.tables import Table, check_tables, rows_by_feature
 
 
@@ -39,11 +39,16 @@ class EmbeddingBags(nn.Module):
         # Moving to meta discards values. The caller's processors keep theirs, and sharding
         # starts from those.
         self._processors_before_meta: dict[str, nn.Module] = {}
-        if device is not None and torch.device(device).type == "meta":
+        to_meta = device is not None and torch.device(device).type == "meta"
+        if to_meta:
             self._processors_before_meta, given = given, copy.deepcopy(given)
         self.processors = ByName(given)
+        # No state dict could bring these back.
+        kept = unsaved_buffers(self.processors) if to_meta else []
         if device is not None:
             self.processors.to(device)
+        for module, name, buffer in kept:
+            setattr(module, name, buffer)
 
     def forward(self, batch: JaggedBatch) -> dict[str, Tensor]:
         features = split_by_feature(batch, self._rows)
@@ -66,6 +71,13 @@ def check_unsharded(bags: object) -> None:
             f"Only an EmbeddingBags can be sharded, not a {type(bags).__name__}. To shard a "
             "trained model anew, load its full_state_dict() into an EmbeddingBags and pass that."
         )
+    for table in bags._tables:
+        shape = list(bags.tables[table.name].weight.shape)
+        if shape != [table.rows, table.dim]:
+            raise ValueError(
+                f"Table {table.name!r} has a weight of shape {shape}, but rows={table.rows} and "
+                f"dim={table.dim}. Make the two agree."
+            )
 
 
 def _checked_processors(processors: object, features: list[str]) -> dict[str, nn.Module]:

@@ -1,6 +1,6 @@
 """A batch of bags of ids, and the checks that it passes before anything is looked up."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 
@@ -81,6 +81,10 @@ def _vector(what: str, given: object) -> Tensor:
 def _checked_keys(keys: Sequence[str], features: Mapping[str, int]) -> list[str]:
     if isinstance(keys, str):
         raise TypeError(f"keys is the string {keys!r}. Pass a list, such as [{keys!r}].")
+    if isinstance(keys, set | frozenset) or not isinstance(keys, Iterable):
+        raise TypeError(
+            f"keys is a {type(keys).__name__}. Pass a list of the features in the order of lengths."
+        )
     keys = list(keys)
     if len(keys) == len(features) and set(keys) == features.keys():
         return keys

@@ -52,16 +52,24 @@ def real_processors(bags: EmbeddingBags) -> dict[str, nn.Module]:
 
 
 def _fill(feature: str, processor: nn.Module, original: nn.Module | None) -> None:
+    """Give values to the tensors that are on the meta device. Any others were loaded, and stay."""
     tensors = _tensors(processor)
+    loaded = copy.deepcopy({name: tensor for name, tensor in tensors.items() if not tensor.is_meta})
     values = {} if original is None or _on_meta(original) else _tensors(original)
     if values.keys() == tensors.keys():
         for name, tensor in tensors.items():
             # The meta copy knows of later changes, such as `double()` or freezing.
             values[name].data = values[name].data.to(tensor.dtype)
             values[name].requires_grad_(tensor.requires_grad)
-            path, _, attribute = name.rpartition(".")
-            setattr(processor.get_submodule(path), attribute, values[name])
-        return
+    else:
+        values = {}
+        _reset(feature, processor)
+    for name, tensor in (values | loaded).items():
+        path, _, attribute = name.rpartition(".")
+        setattr(processor.get_submodule(path), attribute, tensor)
+
+
+def _reset(feature: str, processor: nn.Module) -> None:
     # Children first, as constructors run, so that a parent may overrule them.
     for module in reversed(list(processor.modules())):
         if not _on_meta(module, recurse=False):

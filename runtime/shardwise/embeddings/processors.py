@@ -39,5 +39,22 @@ def reweigh(bags: Bags, feature: str, factors: object, dtype: torch.dtype) -> Ba
             f"The processor of feature {feature!r} returned {got} for {len(bags.ids)} ids. "
             f"Return one weight an id, as a tensor of shape [{len(bags.ids)}]."
         )
+    if factors.is_meta:  # `embedding_bag` would take them, and return uninitialised memory
+        raise RuntimeError(
+            f"The processor of feature {feature!r} is on the meta device, so it gives no weights. "
+            "Give it values with load_state_dict(state, assign=True), and make any of its tensors "
+            "that the state lacks on a real device."
+        )
     weights = factors.to(dtype)
     return replace(bags, weights=weights if bags.weights is None else bags.weights * weights)
+
+
+def unsaved_buffers(processors: nn.Module) -> list[tuple[nn.Module, str, Tensor]]:
+    """The buffers that are not persistent, each with the module that has it and its name there."""
+    saved = processors.state_dict(keep_vars=True)
+    return [
+        (module, name, buffer)
+        for path, module in processors.named_modules()
+        for name, buffer in module.named_buffers(recurse=False, remove_duplicate=False)
+        if f"{path}.{name}".removeprefix(".") not in saved
+    ]

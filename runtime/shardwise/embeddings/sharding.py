@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from shardwise import comm, state
+from shardwise import comm
 from shardwise.embeddings.bags import EmbeddingBags, check_unsharded
 from shardwise.embeddings.materialise import draw_seed, draw_shard, real_processors
 from shardwise.embeddings.named import ByName
@@ -53,10 +53,8 @@ def shard_embeddings(
             values = _scatter(whole.detach(), layout, group).to(place)
         else:
             values = draw_shard(layout.table, layout.shards[routes.rank], seed, whole.dtype, place)
-        shard = table_parameter(values, whole.requires_grad, layout.table.sparse)
-        shards[layout.table.name] = shard
-        boxes = tuple(state.Box(part.corner, part.shape) for part in layout.shards)
-        state.set_layout(shard, state.Layout(tuple(whole.shape), boxes, group))
+        table = layout.table
+        shards[table.name] = table_parameter(values, whole.requires_grad, table.sparse)
     _replicate(processors, group)
     trained = ShardedEmbeddings(routes, shards, {name: processors[name] for name in processors})
     trained.training = bags.training
@@ -83,16 +81,17 @@ def _replicate(processors: nn.Module, group: dist.ProcessGroup | None) -> None:
         values = tensor.detach().to(comm.transport_device(group)).contiguous()
         dist.broadcast(values, group=group, group_src=0)
         tensor.detach().copy_(values)
-    for parameter in processors.parameters():
-        state.set_layout(parameter, state.Layout.replicated(parameter.shape, group))
 
 
-def _outline(layouts: Sequence[Layout], wholes: Sequence[Tensor], processors: nn.Module) -> object:
+def _outline(layouts: Sequence[Layout], wholes: Sequence[Tensor], processors: ByName) -> object:
     """All that must be the same on every rank."""
     named = [(f"{x.table}, {x.sharding}", w) for x, w in zip(layouts, wholes, strict=True)]
     named += processors.named_parameters("processors")
     named += processors.named_buffers("processors")
-    return [f"{n} ({t.dtype}{list(t.shape)}, requires_grad={t.requires_grad})" for n, t in named]
+    return [
+        *(f"{n} ({t.dtype}{list(t.shape)}, requires_grad={t.requires_grad})" for n, t in named),
+        *(f"processors.{f} ({type(processors[f]).__name__})" for f in sorted(processors)),
+    ]
 
 
 def _untied_weights(bags: EmbeddingBags) -> list[Tensor]:
@@ -104,6 +103,13 @@ def _untied_weights(bags: EmbeddingBags) -> list[Tensor]:
                 f"Tables {first!r} and {table.name!r} share one weight, but would be sharded and "
                 "trained apart. Make them one Table that lists the features of both."
             )
+    for feature in bags.processors:
+        for parameter in bags.processors[feature].parameters():
+            if parameter in names:
+                raise ValueError(
+                    f"Table {names[parameter]!r} shares its weight with the processor of feature "
+                    f"{feature!r}, but they would be trained apart. Give the processor its own."
+                )
     return list(names)
 
 
@@ -115,4 +121,5 @@ def _checked_device(device: torch.device | str | None, current: torch.device) ->
             f"device={device!r} cannot hold shards to train. Build the EmbeddingBags on the meta "
             "device, and pass here the device that its shards should be made on."
         )
+    torch.empty(0, device=device)  # a rank that lacks the device finds out while all can be told
     return torch.device(device)

@@ -1,11 +1,13 @@
 """The model that one rank trains: its shard of each table, and a copy of each processor."""
 
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.func import functional_call
 
+from shardwise import state
 from shardwise.embeddings.batch import JaggedBatch, split_by_feature
 from shardwise.embeddings.lookup import look_up
 from shardwise.embeddings.named import ByName, holding
@@ -30,6 +32,13 @@ class ShardedEmbeddings(nn.Module):
         self._rows = rows_by_feature(layout.table for layout in routes.layouts)
         self.tables = ByName({name: holding(shard) for name, shard in shards.items()})
         self.processors = ByName(processors)
+        self._declare_layouts()
+        # Loading with `assign=True` makes new parameters, and so does a deep copy.
+        self.register_load_state_dict_post_hook(ShardedEmbeddings._declare_layouts)  # type: ignore[no-untyped-call]
+
+    def __setstate__(self, attributes: dict[str, Any]) -> None:
+        super().__setstate__(attributes)  # type: ignore[no-untyped-call]
+        self._declare_layouts()
 
     def forward(self, batch: JaggedBatch) -> dict[str, Tensor]:
         routes = self._routes
@@ -53,6 +62,19 @@ class ShardedEmbeddings(nn.Module):
 
     def extra_repr(self) -> str:
         return f"plan={ {layout.table.name: layout.sharding for layout in self._routes.layouts} }"
+
+    def _declare_layouts(self, _unmatched_keys: object = None) -> None:
+        """A parameter with no layout would be saved and clipped as if it were the whole table."""
+        group = self._routes.group
+        for layout in self._routes.layouts:
+            table = layout.table
+            shard = self.tables[table.name].weight
+            if state.layout_of(shard) is None:
+                boxes = tuple(state.Box(part.corner, part.shape) for part in layout.shards)
+                state.set_layout(shard, state.Layout((table.rows, table.dim), boxes, group))
+        for parameter in self.processors.parameters():
+            if state.layout_of(parameter) is None:
+                state.set_layout(parameter, state.Layout.replicated(parameter.shape, group))
 
     def _prepare(
         self,

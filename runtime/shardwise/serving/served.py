@@ -13,6 +13,7 @@ from shardwise.embeddings.materialise import draw_seed, draw_shard, real_process
 from shardwise.embeddings.named import is_attribute
 from shardwise.embeddings.plan import Layout, lay_out
 from shardwise.embeddings.pooling import Bags
+from shardwise.embeddings.processors import unsaved_buffers
 from shardwise.embeddings.tables import positive_int, rows_by_feature
 from shardwise.serving import stored
 
@@ -109,7 +110,11 @@ def shard_for_serving(
 def _own_copy(processor: nn.Module, device: torch.device) -> nn.Module:
     # FX names a module by its identity, so one that two ranks shared would be traced as the first
     # rank's alone. That goes for the meta device too, where there seems to be nothing to copy.
-    return copy.deepcopy(processor).to(device)
+    own = copy.deepcopy(processor).to(device)
+    # A graph that was traced on the meta device gets its values from the state dict alone.
+    for module, name, buffer in unsaved_buffers(own):
+        module.register_buffer(name, buffer, persistent=True)
+    return own
 
 
 def _holders(layout: Layout) -> list[int]:

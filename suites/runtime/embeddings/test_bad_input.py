@@ -31,6 +31,8 @@ BAD_BATCHES = [
     ({"keys": ["clicks", "likes"]}, ValueError, "key 'likes', which no table lists"),
     ({"keys": ["clicks", "clicks"]}, ValueError, "key 'clicks' 2 times"),
     ({"keys": "clicks"}, TypeError, "keys is the string 'clicks'"),
+    ({"keys": {"clicks", "views"}}, TypeError, "keys is a set.* in the order of lengths"),
+    ({"keys": None}, TypeError, "keys is a NoneType"),
     ({"weights": torch.ones(3)}, ValueError, "weights has 3 entries, but values holds 4"),
     ({"weights": torch.ones(4) * 1j}, TypeError, "weights has dtype torch.complex64"),
 ]
@@ -43,6 +45,12 @@ def table(name="items", **changes):
 def model(processor=None):
     tables = [table(), table("pages", rows=3, features=["views"])]
     return sw.EmbeddingBags(tables, processors={"clicks": processor or sw.PositionWeights(2)})
+
+
+def too_wide():
+    bags = model()
+    bags.tables["items"].weight = nn.Parameter(torch.ones(7, 3))
+    return bags
 
 
 def serve(plan=None, **options):
@@ -88,7 +96,12 @@ def test_a_processor_that_fails_on_one_rank_raises_on_all():
 def test_one_ranks_bad_arguments_raise_on_all(rank, world_size):
     tied = sw.EmbeddingBags([table(), table("pages", features=["views"])])
     tied.tables["pages"].weight = tied.tables["items"].weight
+    shared = model()
+    shared.processors["clicks"].table = shared.tables["pages"]
     cases = [
+        ({"bags": shared}, ValueError, "'pages' shares its weight with .* feature 'clicks'"),
+        ({"bags": too_wide()}, ValueError, r"'items' has a weight of shape \[7, 3\]"),
+        ({"device": "xla"}, RuntimeError, "(?i)xla"),
         ({"plan": {"itmes": "row_wise"}}, ValueError, "'itmes': 'row_wise', but no table"),
         ({"device": "meta"}, ValueError, "device='meta' cannot hold shards"),
         ({"bags": nn.Linear(1, 1)}, TypeError, "not a Linear"),
@@ -103,6 +116,13 @@ def test_one_ranks_bad_arguments_raise_on_all(rank, world_size):
         arguments = {"bags": model(), "plan": PLAN, **(changes if rank == world_size - 1 else {})}
         with pytest.raises(kind, match=message):
             sw.shard_embeddings(**arguments)
+
+
+@pytest.mark.ranks(2, only=True)
+def test_ranks_must_agree_on_processors_that_have_no_state(rank):
+    bags = sw.EmbeddingBags([table()], {"clicks": WrongOnLastRank()} if rank else None)
+    with pytest.raises(ValueError, match=r"disagree.*WrongOnLastRank"):
+        sw.shard_embeddings(bags)
 
 
 @pytest.mark.ranks(2, only=True)
@@ -142,6 +162,7 @@ def test_a_rank_outside_the_group_is_refused(rank):
         (lambda: serve(devices=["cpu"]), ValueError, "1 entries, but world_size is 2"),
         (lambda: serve(devices="cpu"), TypeError, r"\['cpu'\] \* 2"),
         (lambda: sw.shard_for_serving(serve(), world_size=2), TypeError, "Only an EmbeddingBags"),
+        (lambda: sw.shard_for_serving(too_wide(), world_size=2), ValueError, r"shape \[7, 3\]"),
         (lambda: sw.trace(model()), TypeError, "Pass what shard_for_serving returned"),
     ],
 )

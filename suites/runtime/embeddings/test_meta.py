@@ -91,3 +91,64 @@ def test_a_model_on_meta_says_how_to_give_it_values():
             module(mixed_batch(0))
     with pytest.raises(RuntimeError, match="assign=True"):
         sw.update_rows(served, "row_wise", torch.tensor([0]), torch.ones(1, 5))
+
+
+class Decay(nn.Module):
+    """Has a buffer that no state dict holds."""
+
+    def __init__(self):
+        super().__init__()
+        self.scale = nn.Parameter(torch.empty(()))
+        self.register_buffer("decay", torch.empty(4), persistent=False)
+        self.reset_parameters()
+
+    def reset_parameters(self):
+        nn.init.ones_(self.scale)
+        self.decay.copy_(0.5 ** torch.arange(4))
+
+    def forward(self, ids, positions):
+        return self.scale * self.decay[positions]
+
+
+ONE_BAG = sw.JaggedBatch(["f"], torch.tensor([0, ROWS - 1]), torch.tensor([2]))
+TRAINED = {"tables.t.weight": torch.ones(ROWS, DIM), "processors.f.scale": torch.tensor(4.0)}
+POOLED = {"f": torch.full((1, DIM), 4 * (1 + 0.5))}
+
+
+def loaded(processor):
+    bags = one_table(processor)
+    bags.load_state_dict(TRAINED, assign=True)
+    return bags
+
+
+def test_a_buffer_that_is_not_persistent_survives_the_meta_device():
+    assert_close(loaded(Decay())(ONE_BAG), POOLED)
+
+
+@pytest.mark.parametrize("built_on", ["cpu", "meta"])
+def test_a_graph_comes_alive_with_loaded_values_and_buffers_that_are_not_persistent(built_on):
+    with torch.device(built_on):
+        processor = Decay()
+    graph = sw.trace(sw.shard_for_serving(one_table(processor), world_size=2))
+    served = sw.shard_for_serving(loaded(processor), world_size=2)
+    assert_close(served(ONE_BAG), POOLED)
+    graph.load_state_dict(served.state_dict(), assign=True)
+    assert_close(graph(ONE_BAG), POOLED)
+
+
+def test_a_processor_that_is_left_on_meta_is_named():
+    bags = one_table(sw.PositionWeights(2))
+    graph = sw.trace(sw.shard_for_serving(bags, world_size=2))
+    for module in (bags, graph):
+        state = module.state_dict()
+        tables = {key: torch.ones(state[key].shape) for key in state if "tables." in key}
+        module.load_state_dict(tables, assign=True, strict=False)
+        with pytest.raises(RuntimeError, match=r"feature 'f'.* meta device.*assign=True"):
+            module(ONE_BAG)
+
+
+def test_a_processor_that_is_partly_loaded_keeps_what_was_loaded():
+    bags = one_table(nn.Linear(1, 1))
+    bags.load_state_dict({"processors.f.bias": torch.tensor([9.0])}, assign=True, strict=False)
+    served = sw.shard_for_serving(bags, world_size=1, devices=["cpu"])
+    assert served.state_dict()["ranks.0.processors.f.bias"] == 9

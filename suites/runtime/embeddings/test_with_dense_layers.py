@@ -61,6 +61,16 @@ def test_a_full_state_dict_loads_under_each_plan(rank):
         assert_close(trained(mixed_batch(rank)), bags(mixed_batch(rank)))
 
 
+@pytest.mark.ranks(2)
+def test_a_copy_and_assigned_state_are_still_known_to_be_shards():
+    bags = mixed_model()
+    trained = sw.shard_embeddings(bags, MIXED_PLAN)
+    copied = copy.deepcopy(trained)
+    nn.Sequential(trained).load_state_dict(nn.Sequential(copied).state_dict(), assign=True)
+    for model in (trained, copied):
+        assert_close(sw.full_state_dict(model), bags.state_dict())
+
+
 def with_optimiser(model, name):
     if name == "SparseAdam":
         model.processors.requires_grad_(False)
