@@ -24,7 +24,7 @@ def child_table(module: nn.Module) -> dict[str, nn.Module | None]:
 def will_accumulate(leaf: torch.autograd.graph.Node) -> bool:
     """Whether the running backward adds to the `.grad` of this node's parameter."""
     try:
-        return torch._C._will_engine_execute_node(leaf)  # type: ignore[attr-defined, no-any-return]
+        return torch._C._will_engine_execute_node(leaf)
     except RuntimeError:  # `torch.autograd.grad` will return the gradient instead
         return False
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from shardwise.tensor import aliasing
+from shardwise.tensor import aliasing, torch_private
 from shardwise.tensor.moves import from_first_rank, move
 from shardwise.tensor.placements import Placements, reduced
 from shardwise.tensor.plan import OnPieces, OnWholes, Plan
@@ -66,7 +66,8 @@ def on_wholes(
         elif isinstance(tensors[n], Wrapper):
             whole = move(wholes[n], spec, spec.replicated)
             wholes[n] = spec.laid_out(whole, copy=n in plan.written)
-    result = _call(plan, args, kwargs, wholes)
+    with torch_private.lazy_marks_honoured():
+        result = _call(plan, args, kwargs, wholes)
     _store_wholes(plan, tensors, wholes)
     originals = {id(wholes[n]): tensors[n] for n in plan.written}
     outputs = [
@@ -174,6 +175,9 @@ def _store_wholes(plan: OnWholes, tensors: Tensors, wholes: Tensors) -> None:
 def _wrap_whole(cls: type[Wrapper], plan: OnWholes, whole: Any) -> Any:
     if not isinstance(whole, torch.Tensor) or whole.layout != torch.strided:
         return whole
+    if whole.is_conj() or whole.is_neg():
+        with torch_private.lazy_marks_honoured():
+            whole = whole.resolve_conj().resolve_neg()
     first = plan.operands[0]
     if not plan.is_random:
         return wrap(cls, whole, Spec.like(whole, first.grid))

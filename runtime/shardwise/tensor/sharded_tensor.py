@@ -108,7 +108,7 @@ class ShardedTensor(Wrapper):
 
     def tolist(self) -> Any:
         """The whole tensor's values, on every rank."""
-        return self.detach().full_tensor().tolist()
+        return self.full_tensor().tolist()
 
     def _refuse_raw_memory(self, *args: Any, **kwargs: Any) -> NoReturn:
         raise TypeError(

@@ -1,6 +1,7 @@
 """Every private name of torch that sharded tensors use, so that an upgrade breaks one file."""
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 import torch
@@ -40,6 +41,19 @@ def decomposition(op: Op) -> Callable[..., Any] | None:
     if torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), key):
         return lambda *args, **kwargs: op._op_dk(key, *args, **kwargs)
     return None
+
+
+@contextlib.contextmanager
+def lazy_marks_honoured() -> Iterator[None]:
+    """Torch only marks `conj()` and its like, and `__torch_dispatch__` turns off what reads marks.
+
+    A kernel that makes such a tensor itself, as `pinv` does, would then compute with wrong values.
+    """
+    keys = torch._C.DispatchKey
+    with contextlib.ExitStack() as stack:
+        for key in (keys.Conjugate, keys.Negative, keys.ZeroTensor):
+            stack.enter_context(torch._C._SetExcludeDispatchKeyGuard(key, False))
+        yield
 
 
 def is_traced(tensor: torch.Tensor) -> bool:

@@ -210,3 +210,12 @@ def test_values_reach_python_as_a_plain_tensors_do(world_size):
     assert f"{x.mean():.2f}" == "3.50"
     assert f"{x.mean()}" == repr(x.mean())  # which one rank may print alone
     assert x.tolist() == whole.tolist()
+
+
+@pytest.mark.ranks(2)
+def test_an_op_with_no_rule_may_take_conjugates_within_its_kernel(world_size):
+    mesh, whole = mesh_of(world_size), torch.complex(seeded(3, 3), seeded(3, 3, seed=1))
+    x = sw.distribute(whole, mesh, [sw.Shard(0)])
+    with pytest.warns(UserWarning, match="no sharding rule"):
+        inverse = torch.linalg.pinv(x)
+    assert_matches(inverse, torch.linalg.pinv(whole), mesh)
