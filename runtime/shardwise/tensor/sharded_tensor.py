@@ -117,7 +117,8 @@ class ShardedTensor(Wrapper):
         )
 
     # These bypass dispatch, and most would follow a null pointer.
-    __dlpack__ = numpy = apply_ = map_ = map2_ = share_memory_ = _refuse_raw_memory
+    __dlpack__ = __dlpack_device__ = _refuse_raw_memory
+    numpy = apply_ = map_ = map2_ = share_memory_ = _refuse_raw_memory
 
     def __reduce_ex__(self, protocol: Any) -> NoReturn:
         raise TypeError(
