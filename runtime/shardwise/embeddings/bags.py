@@ -76,7 +76,8 @@ def check_unsharded(bags: object) -> None:
         if shape != [table.rows, table.dim]:
             raise ValueError(
                 f"Table {table.name!r} has a weight of shape {shape}, but rows={table.rows} and "
-                f"dim={table.dim}. Make the two agree."
+                f"dim={table.dim}. Make the two agree. If shard_module has split it, shard the "
+                "embeddings first and their parent afterwards."
             )
 
 

@@ -47,7 +47,9 @@ class _Lookup(torch.autograd.Function):
         shards = inputs[: len(step.routes.layouts)]
         ctx.step = step
         ctx.set_materialize_grads(False)
-        ctx.save_for_backward(*(shards if step.learns else ()))
+        # Activation checkpointing repeats forward, collectives included, when backward first reads
+        # a saved tensor. So every rank must read one, whichever outputs its loss reads.
+        ctx.save_for_backward(*(shards if step.learns else [step.floats]))
         return step.forward(shards)
 
     @staticmethod

@@ -6,6 +6,7 @@ import torch.distributed as dist
 from expecttest import assert_expected_inline
 from torch import nn
 from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
 
 import rankwise
 import shardwise as sw
@@ -210,3 +211,15 @@ def test_a_large_table_takes_exactly_the_update_that_a_plain_tensor_would(coales
     expected = weight.detach().clone().add_(weight.grad, alpha=-0.1)
     sgd(trained).step()
     assert torch.equal(weight, expected)
+
+
+@pytest.mark.ranks(2, only=True)
+def test_under_activation_checkpointing_ranks_may_read_different_outputs(rank):
+    tables = [sw.Table(p, rows=2, dim=1, features=[p], pooling=p) for p in ("sum", "mean")]
+    plan = {"sum": "table_wise", "mean": "table_wise"}
+    trained = sw.shard_embeddings(sw.EmbeddingBags(tables), plan)
+    batch = sw.JaggedBatch(["sum", "mean"], torch.tensor([0, 0, 1]), torch.tensor([1, 2]))
+    name = tables[rank].name  # the table that this rank holds, too
+    checkpoint(trained, batch, use_reentrant=False)[name].sum().backward()
+    expected = {"sum": [[0.5], [0]], "mean": [[0.25], [0.25]]}
+    assert trained.tables[name].weight.grad.to_dense().tolist() == expected[name]
