@@ -61,12 +61,16 @@ def check(operation: Operation, rank: int, size: int) -> None:
     elif op == "reduce_scatter":
         _require_length(op, "input", inputs, size)
         _require_like(op, inputs[rank], outputs)
+        if size > 1:
+            _require_gapless(op, outputs)
     elif op == "gather" and rank == operation.root:
         _require_length(op, "output", outputs, size)
         _require_like(op, inputs[0], outputs)
-    elif op == "scatter" and rank == operation.root:
-        _require_length(op, "input", inputs, size)
-        _require_like(op, outputs[0], inputs)
+    elif op == "scatter":
+        if rank == operation.root:
+            _require_length(op, "input", inputs, size)
+            _require_like(op, outputs[0], inputs)
+        _require_gapless(op, (*inputs, *outputs))
     elif op == "all_to_all":
         _require_length(op, "input", inputs, size)
         _require_length(op, "output", outputs, size)
@@ -75,6 +79,8 @@ def check(operation: Operation, rank: int, size: int) -> None:
     elif op == "all_to_all_single":
         if not inputs[0].is_contiguous():
             raise ValueError(f"{op}: Tensors must be contiguous. Pass input.contiguous().")
+        if not outputs[0].is_contiguous():
+            raise _refusal(op, "gloo would give wrong values in an output that is not contiguous")
         _check_splits(inputs[0], operation.input_splits, size)
         _check_splits(outputs[0], operation.output_splits, size)
 
@@ -151,7 +157,7 @@ def _require_concatenation(op: str, *, parts: Tensors, wholes: Tensors, size: in
 def _require_gapless(op: str, tensors: Tensors) -> None:
     # Gloo takes these, and overwrites the memory between their elements.
     for tensor in tensors:
-        if tensor.layout != torch.strided or not tensor.is_cpu or tensor.is_contiguous():
+        if tensor.layout != torch.strided or tensor.is_cuda or tensor.is_contiguous():
             continue
         by_stride = sorted(range(tensor.dim()), key=tensor.stride, reverse=True)
         if not tensor.permute(by_stride).is_contiguous():

@@ -81,7 +81,7 @@ def redispatch(operator: Any, keys: Any, args: Sequence[object]) -> object:
 _OBSERVERS = functools.reduce(
     lambda keys, name: keys | _C.DispatchKeySet(getattr(_Key, name)),
     (
-        *("AutogradFunctionality", "AutogradOther", "ADInplaceOrView"),
+        *("AutogradFunctionality", "AutogradOther", "AutogradNestedTensor", "ADInplaceOrView"),
         *("AutocastCPU", "AutocastCUDA", "AutocastPrivateUse1"),
         *("PythonTLSSnapshot", "PreDispatch", "Functionalize"),
         *("FuncTorchDynamicLayerFrontMode", "FuncTorchDynamicLayerBackMode"),

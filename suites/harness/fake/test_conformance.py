@@ -102,6 +102,78 @@ def test_arguments_that_gloo_would_corrupt_or_crash_on_are_refused(rank):
             mistake()
 
 
+def try_layouts(device):
+    """Give each collective tensors of equal values, which lie differently in memory."""
+    warnings.simplefilter("ignore", FutureWarning)
+    rank = dist.get_rank()
+
+    def tensor(layout, rows=2):
+        strides = {"plain": (3, 1), "transposed": (1, rows), "gaps": (6, 2)}[layout]
+        values = torch.arange(rows * 3.0).view(rows, 3) * (10 * rank + 1)
+        return torch.zeros(rows * 6, device=device).as_strided((rows, 3), strides).copy_(values)
+
+    def attempt(name, given, taken):
+        source = tensor(given, 4 if name == "reduce_scatter_tensor" else 2)
+        if name in ("all_reduce", "broadcast", "reduce"):
+            getattr(dist, name)(source, *[0] * (name != "all_reduce"))
+            return None if name == "reduce" and rank else source.tolist()
+        target = tensor(taken, 4 if name == "all_gather_into_tensor" else 2)
+        targets = [target, tensor(taken)]
+        arguments = {
+            "all_gather": (targets, source),
+            "gather": (source, None if rank else targets, 0),
+            "scatter": (target, None if rank else [source] * 2, 0),
+            "reduce_scatter": (target, [source] * 2),
+            "all_to_all": (targets, [source] * 2),
+        }.get(name, (target, source))
+        getattr(dist, name)(*arguments)
+        return [each.tolist() for each in targets]
+
+    # The layout on each rank, of the inputs and of the outputs.
+    plain, transposed, gaps = [(layout,) * 2 for layout in ("plain", "transposed", "gaps")]
+    mixed = "plain", "transposed"
+    cases = [(transposed, transposed), (gaps, gaps)]
+    cases += [pair for odd in (transposed, mixed, gaps) for pair in ((odd, plain), (plain, odd))]
+    outcomes = {}
+    for name in (
+        *("all_reduce", "broadcast", "reduce", "all_gather", "all_gather_into_tensor", "gather"),
+        *("scatter", "reduce_scatter", "reduce_scatter_tensor", "all_to_all", "all_to_all_single"),
+    ):
+        expected = attempt(name, "plain", "plain")
+        for given, taken in cases:
+            # Gloo refuses these too, or one rank alone is refused and the other left waiting.
+            if name == "all_to_all_single" and (given != plain or taken == mixed):
+                continue
+            if name == "scatter" and (given, taken) == (gaps, plain):
+                continue
+            try:
+                right = attempt(name, given[rank], taken[rank]) == expected
+            except RuntimeError as error:
+                assert "contiguous" in str(error)
+                right = None
+            outcomes[name, given, taken] = right
+    return outcomes
+
+
+@pytest.mark.parametrize("device", ["cpu", "sim"])
+def test_layouts_are_refused_exactly_where_gloo_gives_wrong_values(device):
+    options = {"ranks": 2, "device": device, "check": False}
+    on_gloo = rankwise.run(try_layouts, device, backend="gloo", **options)
+    on_threads = rankwise.run(try_layouts, device, backend="threads", **options)
+
+    for case in on_gloo[0]:
+        expected = all(outcomes[case] for outcomes in on_gloo) or None
+        assert [outcomes[case] for outcomes in on_threads] == [expected] * 2, case
+
+
+@pytest.mark.ranks(2, backend="threads", only=True)
+def test_sparse_tensors_that_are_not_coalesced_are_summed(rank):
+    tensor = torch.sparse_coo_tensor([[rank, 0]], [1.0, 2.0], (3,), check_invariants=True)
+    dist.all_reduce(tensor)
+    assert tensor.is_coalesced()
+    assert tensor.to_dense().tolist() == [5, 1, 0]
+
+
 @pytest.mark.ranks(2, backend="threads", only=True, check=False)
 def test_calls_that_disagree_raise_on_every_rank_and_compute_nothing(rank):
     tensor = torch.full((2,), rank + 1.0)
