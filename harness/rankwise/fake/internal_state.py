@@ -82,6 +82,32 @@ def _isolate_compiled_code(size: int, owner: Callable[[], int]) -> None:
     _dynamo.config.accumulated_recompile_limit *= size
 
 
+def refuse_second_profiler(owner: Callable[[], int]) -> None:
+    """Kineto has one trace for the process, and crashes when two threads each end theirs."""
+    profiler: Any = torch.autograd.profiler
+    prepare, disable = profiler._prepare_profiler, profiler._disable_profiler
+    profiling: int | None = None
+
+    def prepare_if_free(*args: object, **kwargs: object) -> None:
+        nonlocal profiling
+        if profiling not in (None, owner()):
+            raise RuntimeError(
+                f"Cannot start a profiler while rank {profiling} is profiling: thread ranks share "
+                "one. Profile on one rank only, or run the test on processes with "
+                '@pytest.mark.ranks(backend="gloo").'
+            )
+        prepare(*args, **kwargs)
+        profiling = owner()
+
+    def disable_and_free() -> object:
+        nonlocal profiling
+        if profiling == owner():
+            profiling = None
+        return disable()
+
+    profiler._prepare_profiler, profiler._disable_profiler = prepare_if_free, disable_and_free
+
+
 # Tracing
 
 

@@ -6,6 +6,7 @@ import torch
 
 from rankwise.fake import internal_state, sleep
 from rankwise.fake.formation import Formation
+from rankwise.fake.patches import Patches
 from rankwise.fake.real_stores import hand_over_at_real_stores
 from rankwise.fake.scheduler import Layers, RankState, Scheduler
 from rankwise.fake.state import interpreter_states
@@ -37,11 +38,12 @@ class ThreadWorld:
             )
         if internal_state.ranks_are_isolated():
             raise RuntimeError("This process already has thread ranks. Use a fresh process.")
-        layers = Layers([*interpreter_states(), *torch_states()], states)
+        layers = Layers([*interpreter_states(), *torch_states()], [*states, Patches()])
         self._scheduler = scheduler = Scheduler(size, layers, engrossed=internal_state.tracing)
         lineage = Lineage(scheduler)
         lineage.install()
         internal_state.isolate_ranks(size, lineage.owner)
+        internal_state.refuse_second_profiler(lineage.owner)
         self._formation = Formation(size, scheduler, watchers)
         self._formation.install()
         sleep.Sleeper(scheduler).install()

@@ -1,8 +1,7 @@
 """Gives each thread rank its own copy of what pytest assumes one process has one of."""
 
-import inspect
+import dataclasses
 import logging
-import os
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -10,11 +9,10 @@ from typing import Any
 
 import pytest
 
+from rankwise.fake import patches
 from rankwise.plugin import pytest_internals
-from rankwise.plugin.pytest_internals import ABSENT
+from rankwise.plugin.thread_parameters import OwnParameters
 from rankwise.rank import context
-
-_Change = tuple[Callable[[Any, Any, Any], None], Any, Any, Any]  # how to put, where, key, value
 
 
 def _running() -> int:
@@ -90,37 +88,30 @@ class ThreadState:
         self._items: dict[int, tuple[pytest.Item, dict[str, Any]]] = {}
         self._assertion_hooks: dict[int, tuple[Any, Any, Any]] = {}
         self._patches: defaultdict[int, list[pytest.MonkeyPatch]] = defaultdict(list)
-        self._lifted: dict[int, list[_Change]] = {}
+        self._parameters: defaultdict[int, OwnParameters] = defaultdict(OwnParameters)
         self._follow_monkeypatches()
 
-    def begin(self, rank: int, item: pytest.Item) -> None:
+    def begin(self, rank: int, item: pytest.Function) -> None:
         _ = item.location  # which is cached: in the pristine state, it serves every rank
         item.__dict__ = dict(self._pristine.setdefault(item, vars(item)))
         self._items[rank] = item, vars(item)
-        self._patches[rank] = [
-            p for p in self._patches[rank] if any(pytest_internals.changes_of(p))
-        ]
+        if hasattr(item, "callspec"):
+            own = self._parameters[rank].copy(item.callspec.params, vars(item.module).values())
+            item.callspec = dataclasses.replace(item.callspec, params=own)
+        for patch in self._patches.pop(rank, ()):
+            if any(pytest_internals.changes_of(patch)):
+                self._patches[rank].append(patch)
+            else:
+                patches.forget(patch)
 
     def leave(self, rank: int) -> None:
         self._assertion_hooks[rank] = pytest_internals.swap_assertion_hooks((None, None, None))
-        lifted = self._lifted[rank] = []
-        for patch in reversed(self._patches[rank]):
-            attributes, items = pytest_internals.changes_of(patch)
-            for holder, name, before in reversed(attributes):
-                lifted.append((_put_attribute, holder, name, _get_attribute(holder, name)))
-                _put_attribute(holder, name, before)
-            for holder, key, before in reversed(items):
-                if holder is not os.environ:  # which is each rank's own already
-                    lifted.append((_put_item, holder, key, holder.get(key, ABSENT)))
-                    _put_item(holder, key, before)
 
     def enter(self, rank: int) -> None:
         if rank in self._items:
             item, state = self._items[rank]
             item.__dict__ = state
         pytest_internals.swap_assertion_hooks(self._assertion_hooks.get(rank, (None, None, None)))
-        for put, holder, key, value in reversed(self._lifted.pop(rank, ())):
-            put(holder, key, value)
 
     def _follow_monkeypatches(self) -> None:
         initialise = pytest.MonkeyPatch.__init__
@@ -128,26 +119,14 @@ class ThreadState:
         def initialise_and_note(patch: pytest.MonkeyPatch) -> None:
             initialise(patch)
             self._patches[_running()].append(patch)
+            patches.follow(patch, _lift_monkeypatch)
 
         setattr(pytest.MonkeyPatch, "__init__", initialise_and_note)  # noqa: B010
 
 
-def _get_attribute(holder: object, name: str) -> object:
-    # As monkeypatch does: through a class, getattr would unwrap a static or class method.
-    return (
-        vars(holder).get(name, ABSENT) if inspect.isclass(holder) else getattr(holder, name, ABSENT)
-    )
-
-
-def _put_attribute(holder: object, name: str, value: object) -> None:
-    if value is not ABSENT:
-        setattr(holder, name, value)
-    elif _get_attribute(holder, name) is not ABSENT:
-        delattr(holder, name)
-
-
-def _put_item(holder: Any, key: object, value: object) -> None:
-    if value is ABSENT:
-        holder.pop(key, None)
-    else:
-        holder[key] = value
+def _lift_monkeypatch(patch: pytest.MonkeyPatch, steps: patches.Steps) -> None:
+    attributes, items = pytest_internals.changes_of(patch)
+    for lift, changes in ((patches.lift_attribute, attributes), (patches.lift_item, items)):
+        for holder, key, before in reversed(changes):
+            absent = before is pytest_internals.ABSENT
+            lift(holder, key, patches.ABSENT if absent else before, steps)

@@ -185,3 +185,23 @@ def test_comm_debug_mode_counts_one_ranks_calls():
         "c10d_functional.all_gather_into_tensor",
     ]
     assert mode.get_total_counts() == 2
+
+
+@pytest.mark.ranks(2, backend="threads", only=True)
+def test_one_rank_at_a_time_can_profile(rank):
+    for profiling in range(2):
+        if rank == profiling:
+            with torch.profiler.profile() as profile:
+                torch.ones(2).cumsum(0)
+                dist.barrier()
+                dist.barrier()
+            names = {event.name for event in profile.events()}
+            assert "aten::cumsum" in names
+            assert "aten::cumprod" not in names
+        else:
+            dist.barrier()
+            torch.ones(2).cumprod(0)
+            with pytest.raises(RuntimeError, match=f"rank {profiling} is profiling"):
+                torch.profiler.profile().start()
+            dist.barrier()
+        dist.barrier()
