@@ -43,6 +43,10 @@ def test_one_debugging_session(tmp_path, backend):
         terminal.sendline("continue")
         assert prompt() == first
         terminal.sendline("continue")
+
+        assert prompt() == 1
+        terminal.sendline("quit")
+        terminal.expect("Exit: Quitting debugger")
         terminal.expect(pexpect.EOF)
     outcomes = [result.outcome for result in read_results(tmp_path).values()]
-    assert outcomes == ["failed", "failed", "passed", "passed"]
+    assert outcomes == ["failed", "failed", "passed", "passed", ""]

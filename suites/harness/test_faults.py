@@ -138,6 +138,14 @@ def test_a_timeout_shows_the_stacks(fault):
     assert "in endless" in text
     assert re.search(r"rank 0:\n +waiting", text)
     assert "sum(range(10**15))" in fault("never_lets_go_of_the_gil").text
+    if fault.backend == "gloo":
+        assert "time.sleep(600)" in fault("deadlock_beside_a_thread").text
+
+
+def test_a_long_log_keeps_its_ends(fault):
+    (log,) = fault("long_log").sections.values()
+    assert len(log) < 140_000
+    assert re.search(r"first x+\n\[... [\d,]+ bytes left out ...]\nx+ last", log)
 
 
 @pytest.mark.parametrize("name", ["hang_beside_a_traceback", "collective_in_finally"])
@@ -148,6 +156,37 @@ def test_what_follows_an_exception_does_not_hide_it(fault, name):
 def test_a_skip_outranks_the_others_waiting_for_it(fault):
     assert fault("skip_while_the_other_waits").outcome == "skipped"
     assert "not on this rank" in fault("skip_while_the_other_waits").text
+
+
+@pytest.mark.parametrize("leave", ["skip", "xfail"])
+def test_a_rank_that_leaves_excuses_no_deadlock_of_the_others(fault, leave):
+    result = fault.session[f"test_a_cycle_beside[{leave}-{fault.backend}-3ranks]"]
+    assert (result.outcome, result.verdict) == ("failed", ("deadlock", "1,2"))
+
+
+@pytest.mark.parametrize("kind", ["mismatch", "deadlock", "error"])
+def test_a_skip_and_a_fault_in_its_teardown_are_both_reported(fault, kind):
+    result = fault.session[f"test_a_skip_then_a_teardown[{kind}-{fault.backend}-2ranks]"]
+    assert (result.outcome, result.verdict[0]) == ("skipped, teardown error", kind)
+
+
+def test_ranks_must_agree_on_a_new_group_unless_each_is_alone_in_it(fault):
+    assert_expected_inline(
+        fault.report("each_makes_only_its_own_group", 4),
+        """\
+mismatch: ranks disagree on the members of a new group
+
+  ranks 0-1   making the group of ranks 0-1   test_faults.py:N   dist.new_group([0, 1] if rank < 2 else [2, 3])
+  ranks 2-3   making the group of ranks 2-3   test_faults.py:N   dist.new_group([0, 1] if rank < 2 else [2, 3])
+
+  Every rank must call new_group for every group, its own or not, in one order.""",
+    )
+    assert fault("each_makes_a_group_of_itself").outcome == "passed"
+
+
+def test_a_missing_fixture_is_named_in_the_headline(fault):
+    headline = "error: ranks 0-1 failed: fixture 'not_defined' not found"
+    assert fault("missing_fixture").text.startswith(headline)
 
 
 def test_work_never_waited_for_passes_with_a_warning_that_cites_the_line(fault):

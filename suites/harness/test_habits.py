@@ -45,7 +45,7 @@ def test_clean_interpreters_change_no_outcome(habits, tmp_path):
     (tmp_path / "conftest.py").write_text(
         "from rankwise.launch import forking\nforking.obstacle = lambda: 'this test says so'\n"
     )
-    some = "once or fixtures_of_every_scope or with_output or (TestCase and passed)"
+    some = "once or fixtures_of_every_scope or with_output or (TestCase and set_up)"
     options = [*OPTIONS, "--rank-reuse", "-k", f"({some}) and threads or (with_output and gloo)"]
     clean = run_pytest(lay_out(tmp_path, "habits"), *options)
     assert len(clean.results) == 7, clean.output
@@ -107,6 +107,11 @@ def test_a_failed_subtest_is_reported_once_with_its_rank(habits, backend):
 
 
 @on_each_backend
+def test_a_collective_in_tear_down_does_not_bury_the_failure(habits, backend):
+    assert habits[f"TestCase::test_failed_on_one_rank[{backend}-2ranks]"].verdict == ("error", "1")
+
+
+@on_each_backend
 def test_a_rerun_forgets_the_first_attempts_verdict(habits, backend):
     result = habits[f"test_passed_on_the_rerun[{backend}-2ranks]"]
     assert "rerun" in [report["outcome"] for report in result.reports]
@@ -138,11 +143,13 @@ def test_a_misuse_says_what_to_do(habits, name, advice):
 
 
 def test_last_failed_stops_at_the_first_and_prints_live(habits):
-    again = run_pytest(habits.folder, *OPTIONS[:2], "--lf", "-x", "-s", "-k", "output or seeds")
+    options = [*OPTIONS[:2], "--lf", "-x", "-s", "-olog_cli=true", "--show-capture=no"]
+    again = run_pytest(habits.folder, *options, "-k", "output or seeds")
     assert again.outcomes == {"test_failed_with_output[gloo-2ranks]": "failed"}
     for rank in (0, 1):
         assert f"[rank {rank}] from every rank\n" in again.output
         assert f"[rank {rank}] from a child\n" in again.output
+        assert re.search(rf"\[rank {rank}] WARNING .* logged", again.output)
 
 
 @on_each_backend

@@ -8,6 +8,7 @@ from suites.harness.sessions import lay_out, paste, run_pytest
 CONFTEST = """
 def pytest_addoption(parser):
     parser.addoption("--flavour")
+    parser.addoption("--offset")
     parser.addoption("--loud", action="store_true")
 """
 
@@ -18,7 +19,7 @@ def session(tmp_path_factory):
     (folder / "conftest.py").write_text(CONFTEST)
     (folder / "profile.args").write_text("--rank-schedules=20\n--loud\n")
     options = ["-n", "2", "--flavour", "sweet and sour", "-k", "test", "--rank-timeout=60", "-q"]
-    return run_pytest(folder, "@profile.args", "--rank-reuse", *options)
+    return run_pytest(folder, "@profile.args", "--rank-reuse", *options, "--offset", "-1")
 
 
 def test_twenty_schedules_find_the_races_and_no_others(session):
@@ -45,5 +46,5 @@ def test_the_grid_and_its_command_which_keeps_the_projects_own_options(session):
 ranks                     1  2  3  4  5
 test_mean[threads]        .  .  F  .  F    smallest failing: 3
 
-reproduce: pytest 'test_races.py::test_mean[threads-3ranks]' --ranks=3 --rank-backend=threads --rank-seed=0 --rank-timeout=60 --rank-schedules=20 --rank-reuse --loud '--flavour=sweet and sour'""",
+reproduce: pytest 'test_races.py::test_mean[threads-3ranks]' --ranks=3 --rank-backend=threads --rank-seed=0 --rank-timeout=60 --rank-schedules=20 --rank-reuse --loud '--flavour=sweet and sour' --offset=-1""",
     )

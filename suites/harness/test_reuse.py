@@ -64,3 +64,19 @@ def test_a_trace_has_a_lane_for_each_rank(session, backend):
         assert (first["name"], second["name"]) == ("barrier", f"all_reduce SUM float32[{1 + rank}]")
         assert first["ts"] + first["dur"] <= second["ts"]
         assert first["args"]["at"].startswith("test_reusing.py:")
+
+
+@pytest.fixture(scope="module")
+def spoiled(tmp_path_factory):
+    return run_sample(tmp_path_factory, "spoiling", "--rank-reuse")
+
+
+def test_an_unchecked_call_never_meets_the_next_tests(spoiled):
+    assert spoiled["test_sum[gloo-2ranks]"].outcome == "passed"
+
+
+def test_a_wider_teardown_that_fails_later_says_where_it_ran(spoiled):
+    result = spoiled["test_at_another_size[gloo-1ranks]"]
+    assert (result.outcome, result.verdict) == ("passed, teardown error", ("error", "1"))
+    assert "on reused ranks (gloo-2ranks)" in result.text
+    assert result.properties["rank_reproduce"] == "pytest --rank-reuse"

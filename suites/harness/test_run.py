@@ -147,7 +147,9 @@ def test_a_test_case_under_unittest(tmp_path):
     finished = python(lay_out(tmp_path, "cases"), "-m", "unittest", "-v")
     lines = [line.strip() for line in finished.stderr.splitlines()]
     endings = [line.rpartition(" ... ")[2] for line in lines if " ... " in line]
-    assert lines[-1] == "FAILED (failures=3, skipped=2, expected failures=1)", finished.stderr
+    counts = "failures=3, skipped=2, expected failures=1, unexpected successes=1"
+    assert lines[-1] == f"FAILED ({counts})", finished.stderr
+    assert (tmp_path / "torn-down").read_text().count("test_passes 3") == 3
     assert endings.count("ok") == 2
     assert "FAIL: test_fails_at_three (test_cases.Sizes.test_fails_at_three) [gloo-3ranks]" in lines
     assert "AssertionError: error: rank 2 failed: AssertionError: 2 not less than 2" in lines

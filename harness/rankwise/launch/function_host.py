@@ -80,6 +80,9 @@ class FunctionRunner:
             end = ending.end
         except BaseException as error:
             end, failure = PhaseEnded("call", "failed", *describe(error)), error
+        if rank.cut_short:  # a test case has ended its call, and the rest was its teardown
+            rank.end_phase(end._replace(phase="teardown"), failure)
+            return
         rank.end_phase(end, failure)
         rank.end_phase(PhaseEnded("teardown", "passed"))
 

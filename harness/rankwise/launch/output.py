@@ -27,8 +27,15 @@ class _Ends:
 
     def __str__(self) -> str:
         missing = self._total - len(self._head) - len(self._tail)
-        gap = f"\n[... {missing:,} bytes left out; -s shows all ...]\n" if missing else ""
+        gap = f"\n[... {missing:,} bytes left out ...]\n" if missing else ""
         return (self._head + gap.encode() + self._tail).decode(errors="replace")
+
+
+def shorten(text: str) -> str:
+    """Keep as much of a text as of a stream."""
+    ends = _Ends()
+    ends.add(text.encode(errors="backslashreplace"))
+    return str(ends)
 
 
 class Captured:

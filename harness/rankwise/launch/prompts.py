@@ -38,6 +38,14 @@ class Prompts:
         with self._terminal():
             print(message.text, end="", flush=True)
 
+    def say(self, rank: int, text: str) -> None:
+        with self._terminal():
+            print(
+                "".join(f"\n[rank {rank}] {line}" for line in text.splitlines()),
+                end=" ",
+                flush=True,
+            )
+
     def forget(self, rank: int) -> None:
         self._asking.pop(rank, None)
         self._stepping = [each for each in self._stepping if each != rank]

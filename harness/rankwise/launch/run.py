@@ -61,14 +61,14 @@ def call_on_ranks(
     timeout: float,
     seed: int,
     check: bool,
-    home: object = None,
+    case: type | None = None,
 ) -> list[PhaseEnded]:
-    """How each rank's call ended, if no rank is at fault. `home` is what the ranks must import."""
+    """How each rank's call ended, if no rank is at fault. `case` is the class, if `fn` runs one."""
     __tracebackhide__ = True
     settings.check_limit(layout.size, layout.backend)
     fix = "Make that object inside the function instead."
     pickled = pickling.dumps((fn, args), "the function or an argument", fix)
-    setting = _setting_for(home or fn)
+    setting = _setting_for(case or fn)
     with _OwnTemplate.of_this_process() as own:
         launcher = own.launcher_for(setting)
         crew = launcher.hire(layout, own.command, own.environment_changes(), setting)
@@ -76,6 +76,9 @@ def call_on_ranks(
             job = Job(Invocation(setting, pickled), seed)
             supervisor = Supervisor(crew, job, timeout, check, Live())
             ruling = supervisor.await_ruling()
+            if case and any(progress.holding for progress in supervisor.judge.ranks):
+                fault = supervisor.clean_up()
+                ruling = fault if fault and not isinstance(ruling, Verdict) else ruling
             supervisor.output.take()
         finally:
             crew.end()

@@ -1,6 +1,7 @@
 """Watches one job on one crew: feeds the judge, probes the ranks, and keeps the time."""
 
 import time
+from bdb import BdbQuit
 from collections.abc import Callable
 from contextlib import nullcontext
 
@@ -18,6 +19,7 @@ from rankwise.rank.messages import (
     Release,
     Remark,
     Resumed,
+    Said,
     Span,
 )
 from rankwise.verdict import verdicts
@@ -68,7 +70,8 @@ class Supervisor:
     @property
     def reusable(self) -> bool:
         """Whether every rank passed, and left nothing behind."""
-        return isinstance(self.ruling, Clear) and all(
+        matched = isinstance(self.ruling, Clear) and not self.judge.ledger
+        return matched and all(
             progress.finished
             and progress.finished.reusable
             and all(end.outcome == "passed" for end in progress.ended.values())
@@ -103,7 +106,8 @@ class Supervisor:
     def clean_up(self) -> Verdict | None:
         """After the ruling, let the ranks that can do so tear down. Returns any fault in that."""
         judge = self.judge
-        if isinstance(self.ruling, Verdict) and self.ruling.phase == "teardown":
+        held = any(progress.holding for progress in judge.ranks)
+        if isinstance(self.ruling, Verdict) and self.ruling.phase == "teardown" and not held:
             return None
         if all(progress.finished for progress in judge.ranks):
             return judge.cleanup_verdict() if judge.begin_cleanup() else None
@@ -138,6 +142,8 @@ class Supervisor:
                 self.time_out(self._timeout if self._began else _SECONDS_TO_START)
                 return
             self._listen(self._probe_if_due())
+            if self._prompts.quit:
+                raise BdbQuit
             if not self._prompts.active:
                 self.ruling = self.judge.rule(self._out_of_patience())
         if self.ruling is not None:
@@ -150,7 +156,8 @@ class Supervisor:
         if trouble is None:
             return False
         patience, layout = _PATIENCE[trouble], self.crew.layout
-        if layout.backend == "threads":  # they take turns, and say when none can go on
+        # Thread ranks take turns, and say when none can go on.
+        if layout.backend == "threads" and not self.judge.all_disputants_arrived:
             patience = _PATIENCE[Trouble.ERROR] + 0.05 * layout.size
         if self.judge.doubtful:
             patience = max(patience, _SECONDS_TO_REFUSE)
@@ -185,6 +192,8 @@ class Supervisor:
                         self._trace.add(rank, message)
                 case Remark(payload):
                     self.remarks.append((rank, payload))
+                case Said(text):
+                    self._prompts.say(rank, text)
                 case Prompt() | Resumed():
                     self._prompts.hear(rank, message)
                 case Began():

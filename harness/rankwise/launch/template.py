@@ -83,7 +83,7 @@ class Template:
 
     def how_it_ended(self, serial: int) -> str:
         if serial not in self._statuses:
-            return "ended with the template process that it was forked from"
+            return "ended when the template process died"
         code = os.waitstatus_to_exitcode(self._statuses[serial])
         if code >= 0:
             return f"exited with code {code} and no result"

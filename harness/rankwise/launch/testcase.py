@@ -2,8 +2,10 @@
 
 import functools
 import inspect
+import sys
 import unittest
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 import expecttest
@@ -13,6 +15,7 @@ from rankwise.launch.failure import RankFailure
 from rankwise.launch.function_host import Ending, refuse_unrun
 from rankwise.launch.launcher import TooFewGpus
 from rankwise.launch.run import call_on_ranks
+from rankwise.launch.tear_down import nothing, postpone, standing_in
 from rankwise.rank import context
 from rankwise.rank.frames import describe
 from rankwise.rank.messages import Layout
@@ -87,13 +90,8 @@ class RankTestCase(expecttest.TestCase):
             _run_under_unittest(self, name, _expects_failure(self, method))
 
         vars(on_ranks).update(getattr(method, "__dict__", {}))
-        stand_ins = {name: on_ranks, "setUp": _nothing, "tearDown": _nothing}
-        vars(self).update(stand_ins)
-        try:
+        with standing_in(self, {name: on_ranks, "setUp": nothing, "tearDown": nothing}):
             return super().run(result)
-        finally:
-            for attribute in stand_ins:
-                delattr(self, attribute)
 
 
 def wishes_of(cls: type[RankTestCase]) -> settings.Wishes:
@@ -107,11 +105,15 @@ def wishes_of(cls: type[RankTestCase]) -> settings.Wishes:
     if not isinstance(sizes, list | tuple | range):
         sizes = [] if sizes is None else [sizes]
     instance = cls("runTest")
-    return settings.read_wishes(sizes, {key: getattr(instance, key) for key in settings.KEYWORDS})
+    return settings.read_wishes(sizes, {key: _setting(instance, key) for key in settings.KEYWORDS})
 
 
-def _nothing() -> None:
-    """Stands in for `setUp` and `tearDown` outside the ranks."""
+def _setting(case: RankTestCase, name: str) -> object:
+    """A ported class may use the name for a helper, or for a property that needs its rank."""
+    with suppress(context.OutsideRanks):
+        if not inspect.isroutine(value := getattr(case, name)):
+            return value
+    return getattr(RankTestCase, name)
 
 
 def _in_ranks_only(method: Callable[[type], None]) -> Callable[[type], None]:
@@ -144,7 +146,9 @@ def _run_under_unittest(case: RankTestCase, name: str, expecting_failure: bool) 
     def run_at(backend: str, size: int) -> None:
         layout = Layout(size, backend, settings.resolve_device(wishes.device, backend))
         try:
-            ends = call_on_ranks(_run_in_rank, (cls, name), layout, timeout, 0, wishes.check, cls)
+            ends = call_on_ranks(
+                _run_in_rank, (cls, name), layout, timeout, 0, wishes.check, case=cls
+            )
         except TooFewGpus as error:
             raise unittest.SkipTest(str(error)) from None
         except RankFailure as failure:
@@ -156,18 +160,32 @@ def _run_under_unittest(case: RankTestCase, name: str, expecting_failure: bool) 
                 raise unittest.SkipTest(end.summary)
 
     layouts = [(backend, size) for backend in wishes.backend or ["gloo"] for size in wishes.sizes]
-    if len(layouts) == 1:
-        run_at(*layouts[0])
-        return
+    if expecting_failure:  # at every size: a subtest's failure would excuse the others
+        for backend, size in layouts[:-1]:
+            with suppress(case.failureException):
+                return run_at(backend, size)
+    if expecting_failure or len(layouts) == 1:
+        return run_at(*layouts[-1])
     for backend, size in layouts:
         with case.subTest(f"{backend}-{size}ranks"):
             run_at(backend, size)
+    return None
 
 
 class _FirstProblem(unittest.TestResult):
-    def __init__(self) -> None:
+    def __init__(self, tear_down: Callable[[], None]) -> None:
         super().__init__()
         self.end: PhaseEnded | None = None
+        self._tear_down = tear_down
+
+    def stopTest(self, test: unittest.TestCase) -> None:
+        if end := self.end:
+            self.end = None
+            context.this_rank("a RankTestCase").end_phase(end)
+        try:
+            self._tear_down()
+        except BaseException:
+            self.addError(test, sys.exc_info())
 
     def addError(self, test: unittest.TestCase, err: Any) -> None:
         if self.end is None or self.end.outcome == "skipped":
@@ -186,7 +204,7 @@ class _FirstProblem(unittest.TestResult):
 
 
 def _run_in_rank(cls: type[RankTestCase], name: str) -> None:
-    result = _FirstProblem()
-    unittest.TestSuite([cls(name)]).run(result)
+    result = _FirstProblem(postpone(case := cls(name)))
+    unittest.TestSuite([case]).run(result)
     if result.end:
         raise Ending(result.end)

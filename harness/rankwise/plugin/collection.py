@@ -128,6 +128,13 @@ class RankedMethod(TestCaseFunction):
     def _getinstance(self) -> object:
         return self.cls(self.originalname)
 
+    def runtest(self) -> None:
+        __tracebackhide__ = True
+        from rankwise.launch.tear_down import postpone
+
+        self.addfinalizer(postpone(self.instance))
+        super().runtest()
+
 
 class RankedCase(UnitTestCase):
     def collect(self) -> Iterable[pytest.Item | pytest.Collector]:

@@ -88,20 +88,20 @@ class Crews:
         hire.scopes = _shared_scopes(list(item.listchain()[:-1]), nextitem)
         self._idle[hire.crew.layout] = hire
 
-    def move_on(self, nextitem: pytest.Item | None, output: Output) -> list[Verdict]:
+    def move_on(self, nextitem: pytest.Item | None, output: Output) -> list[tuple[Layout, Verdict]]:
         """End the scopes that the next item is not in, on every kept crew. Returns any faults."""
-        faults = []
+        faults: list[tuple[Layout, object]] = []
         for layout, hire in list(self._idle.items()):
             scopes = _shared_scopes(hire.scopes, nextitem)
             if self._must_go(hire, scopes, nextitem):
-                faults.append(self.dismiss(self._idle.pop(layout), output))
+                faults.append((layout, self.dismiss(self._idle.pop(layout), output)))
             elif scopes != hire.scopes:
                 hire.scopes = scopes
                 supervisor = self._leave_scopes(hire, nextitem, output)
                 if not supervisor.reusable:
                     self._idle.pop(layout).crew.end()
-                faults.append(supervisor.ruling if isinstance(supervisor.ruling, Verdict) else None)
-        return [fault for fault in faults if fault]
+                faults.append((layout, supervisor.ruling))
+        return [(layout, fault) for layout, fault in faults if isinstance(fault, Verdict)]
 
     def dismiss(self, hire: Hire, output: Output | None) -> Verdict | None:
         """End a crew that is between tests, after it has torn down its wider fixtures."""

@@ -2,18 +2,20 @@
 
 import pickle
 import warnings
-from collections.abc import Sequence
+from collections.abc import Generator, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any, Literal
 
 import pytest
 
-from rankwise.plugin import once, pytest_internals, reports
+from rankwise.launch.output import shorten
+from rankwise.plugin import once, options, pytest_internals, reports
 from rankwise.plugin.fixtures import SHARED_FOLDER
 from rankwise.plugin.tasks import EXTRA, LeaveScopes, RunItem, SubtestEnded, Warned, address_of
 from rankwise.rank.context import Rank, this_rank
 from rankwise.rank.frames import describe
 from rankwise.rank.messages import Layout
+from rankwise.rank.world import seed_rank
 from rankwise.verdict.events import Phase, PhaseEnded
 
 if TYPE_CHECKING:
@@ -40,8 +42,11 @@ class ItemRunner:
         for plugin in filter(None, map(plugins.get_plugin, _OUTSIDE_ONLY)):
             plugins.unregister(plugin)
         plugins.register(_Protocol(self), "rankwise-rank")
+        if config.stash[options.KEY].reuse:
+            plugins.register(_Reseeding(), "rankwise-reseeding")
         pytest_internals.hand_capture_over(config)
         pytest_internals.use_debugger(lambda: this_rank("pytest.set_trace()").debugger())
+        pytest_internals.divert_live_logs(config, lambda text: this_rank("a live log").say(text))
         pytest_internals.divert_hooks(
             config,
             {
@@ -54,6 +59,7 @@ class ItemRunner:
             return []
         from rankwise.plugin.thread_state import ThreadState
 
+        pytest_internals.remember_sources()
         self._threads = ThreadState(config)
         return [self._threads]
 
@@ -110,11 +116,12 @@ class ItemRunner:
         if phase == "call" and report.passed and (count := self._failed_subtests[rank.number]):
             report.outcome = "failed"
             report.longrepr = f"contains {count} failed subtest{'s' * (count > 1)}"
-        outcome = _outcome(report)
+        outcome = _outcome(item, report)
         error = call.excinfo.value if call.excinfo and outcome != "skipped" else None
         summary, text = reports.brief(report), "" if outcome == "passed" else report.longreprtext
         if error is not None and outcome == "xfailed" and not text:
             text = describe(error)[1]
+        report.sections = [(title, shorten(text)) for title, text in report.sections]
         payload = reports.pack(self._config, report, without=reports.OF_THE_ITEM)
         rank.end_phase(PhaseEnded(phase, outcome, summary, text, payload), error)
         return outcome == "passed"
@@ -155,12 +162,31 @@ class _Protocol:
             once.refuse_unforeseen(fixturedef.argname)
 
 
-def _outcome(report: pytest.TestReport) -> Literal["passed", "skipped", "xfailed", "failed"]:
+class _Reseeding:
+    """On reused ranks, a test draws the same numbers whichever wider fixtures are already up."""
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_fixture_setup(
+        self, request: pytest.FixtureRequest
+    ) -> Generator[None, object, object]:
+        __tracebackhide__ = True
+        value = yield
+        if request.scope != "function":
+            rank = this_rank("a fixture")
+            seed_rank(rank.seed, rank.number, rank.device)
+        return value
+
+
+def _outcome(
+    item: pytest.Item, report: pytest.TestReport
+) -> Literal["passed", "skipped", "xfailed", "failed"]:
     if report.skipped:
         return "xfailed" if hasattr(report, "wasxfail") else "skipped"
     # Under a strict xfail, a rank that passes is no failure if another fails as expected.
-    unexpected_pass = str(report.longrepr)[:15] == "[XPASS(strict)]" if report.failed else False
-    return "failed" if report.failed and not unexpected_pass else "passed"
+    is_case = isinstance(item, pytest_internals.TestCaseFunction)
+    unexpected_pass = ("[XPASS(strict)]", *["Unexpected success"] * is_case)
+    failed = report.failed and not report.longreprtext.startswith(unexpected_pass)
+    return "failed" if failed else "passed"
 
 
 def _note_warning(warning_message: warnings.WarningMessage, **_: object) -> None:

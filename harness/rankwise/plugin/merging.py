@@ -35,14 +35,17 @@ class Finding(NamedTuple):
     end: PhaseEnded | None = None
 
 
-def find(supervisor: Supervisor) -> Finding | None:
+def find(supervisor: Supervisor, until: Phase = "teardown") -> Finding | None:
     if supervisor.ruling is None:
         return None
-    if isinstance(verdict := supervisor.ruling, Verdict):
-        return Finding(verdict.phase, verdict, verdict.lead)
+    phases = PHASES[: PHASES.index(until) + 1]
+    if isinstance(verdict := supervisor.ruling, Verdict) and verdict.phase != "teardown":
+        return Finding(verdict.phase, verdict, verdict.lead) if verdict.phase in phases else None
+    if isinstance(verdict, Verdict) and until == "teardown":
+        return Finding("teardown", verdict, verdict.lead)
     ends = [end for p in supervisor.judge.ranks if (end := p.failure("skipped", "xfailed"))]
     end = min(ends, key=lambda end: PHASES.index(end.phase), default=None)
-    return Finding(end.phase, None, end) if end else None
+    return Finding(end.phase, None, end) if end and end.phase in phases else None
 
 
 def forget_failure(item: pytest.Item) -> None:

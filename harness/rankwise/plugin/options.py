@@ -83,7 +83,11 @@ def read(config: pytest.Config) -> Options:
             raise pytest.UsageError(f"{label}{text}: {error}") from None
 
     def switch(name: str) -> bool:
-        return bool(config.getoption(name) or config.getini(name))
+        try:
+            return bool(config.getoption(name) or config.getini(name))
+        except (TypeError, ValueError, pytest.UsageError):
+            given = raw_ini(config, name)
+            raise pytest.UsageError(f"the ini key {name} = {given}: use true or false.") from None
 
     processes = value("rank_max_processes", _count) or settings.MOST_PROCESSES
     threads = value("rank_max_threads", _count) or settings.MOST_THREADS

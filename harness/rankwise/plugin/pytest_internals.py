@@ -10,6 +10,7 @@ from typing import Any
 
 import pytest
 from _pytest import debugging, logging, monkeypatch, python, skipping
+from _pytest._code import TracebackEntry
 from _pytest.assertion import util as assertion_hooks
 from _pytest.python import CallSpec
 from _pytest.runner import SetupState
@@ -155,6 +156,13 @@ def divert_hooks(config: pytest.Config, handlers: Mapping[str, Callable[..., Non
     manager._inner_hookexec = call
 
 
+def divert_live_logs(config: pytest.Config, say: Callable[[str], None]) -> None:
+    """The handler behind `log_cli` writes to a terminal, which a rank does not have."""
+    handler = getattr(config.pluginmanager.getplugin("logging-plugin"), "log_cli_handler", None)
+    if isinstance(handler, logging._LiveLoggingStreamHandler):
+        vars(handler)["emit"] = lambda record: say(handler.format(record))
+
+
 def use_debugger(make: Callable[[], object]) -> None:
     """For `pytest.set_trace`, `--trace`, and a `pdb.set_trace` that was imported by name."""
     setattr(debugging.pytestPDB, "_init_pdb", lambda *_, **__: make())  # noqa: B010
@@ -193,6 +201,18 @@ def replace_log_catching(catching: Callable[..., object]) -> None:
 def remember_packages() -> None:
     """A package's set-up searches the disk for its `__init__.py`, again in each thread rank."""
     vars(python)["importtestmodule"] = cache(python.importtestmodule)
+
+
+def remember_sources() -> None:
+    """pytest parses each file in a traceback, torch's huge ones too, again in each thread rank."""
+    find, found = TracebackEntry.getsource, {}
+
+    def getsource(entry: TracebackEntry, astcache: Any = None) -> object:
+        if (key := (entry.path, entry.getfirstlinesource(), entry.lineno)) not in found:
+            found[key] = find(entry, astcache)
+        return found[key]
+
+    setattr(TracebackEntry, "getsource", getsource)  # noqa: B010
 
 
 def swap_assertion_hooks(hooks: tuple[Any, Any, Any]) -> tuple[Any, Any, Any]:

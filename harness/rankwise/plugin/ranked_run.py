@@ -6,6 +6,7 @@ each phase is replaced, by waiting for the ranks, and each phase's report by one
 
 import hashlib
 import re
+from bdb import BdbQuit
 from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -82,8 +83,9 @@ class RankedRun:
         if supervisor is None:
             return
         self._wait(supervisor, for_setup=False)
-        # A failure in the setup or the call has been reported by now, and is not the teardown's.
-        finding = None if self.findings else merging.find(supervisor)
+        finding = merging.find(supervisor)
+        if finding in self.findings.values():  # it has been reported, as the setup's or the call's
+            finding = None
         faults = [supervisor.clean_up()] if self.findings else []
         if not (finding and self.item.config.getoption("usepdb", False)):
             faults += self._part_with(supervisor, nextitem)
@@ -93,10 +95,8 @@ class RankedRun:
         merging.pass_on_remarks(self.item, supervisor, self._session.terminal)
         merging.add_sections(self.item, supervisor, "teardown")
 
-    def conclude_teardown(self, of_kept_ranks: list[Verdict]) -> None:
+    def conclude_teardown(self) -> None:
         __tracebackhide__ = True
-        if of_kept_ranks:
-            self.findings.setdefault("teardown", Finding("teardown", of_kept_ranks[0]))
         self._raise(self.findings.get("teardown"))
 
     def report(self, call: pytest.CallInfo[None]) -> pytest.TestReport | None:
@@ -170,6 +170,8 @@ class RankedRun:
             supervisor.await_setup() if for_setup else supervisor.await_ruling()
         except pytest.fail.Exception:  # pytest-timeout's alarm: its limit is the shorter one
             supervisor.time_out(round(supervisor.elapsed, 1))
+        except BdbQuit:
+            pytest.exit("Quitting debugger")
 
     def _part_with(
         self, supervisor: Supervisor, nextitem: pytest.Item | None
@@ -191,9 +193,7 @@ class RankedRun:
         supervisor = self.supervisor
         if supervisor is None:
             return
-        finding = merging.find(supervisor)
-        if finding and PHASES.index(finding.phase) > PHASES.index(phase):
-            finding = None
+        finding = merging.find(supervisor, phase)
         if phase == "call":
             seen = [(r, said) for r, said in supervisor.remarks if isinstance(said, Snapshot)]
             if not finding and (verdict := snapshots.ranks_disagree(seen)):

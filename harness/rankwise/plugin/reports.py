@@ -37,6 +37,8 @@ def brief(report: pytest.TestReport) -> str:
     longrepr = report.longrepr
     if isinstance(longrepr, tuple):
         return longrepr[2].removeprefix("Skipped: ")
+    if missing_fixture := getattr(longrepr, "errorstring", None):
+        return str(missing_fixture)
     crash = getattr(longrepr, "reprcrash", None)
     return str(crash.message if crash else longrepr or "")
 

@@ -18,6 +18,7 @@ _NOT_THE_TESTS = {
 _KEPT_ANYWAY = {
     *("inifilename", "rootdir", "confcutdir", "override_ini", "plugins", "pythonwarnings"),
     *("importmode", "runxfail", "log_level", "noconftest", "disable_plugin_autoload"),
+    "timeout",
 }
 
 
@@ -46,6 +47,10 @@ def command(item: pytest.Item, plan: Plan, seed: int) -> str:
     return shlex.join([*words, *other_options(config)])
 
 
+def session_command(config: pytest.Config) -> str:
+    return shlex.join(["pytest", *map(str, config.invocation_params.args)])
+
+
 def other_options(config: pytest.Config) -> Iterator[str]:
     known = pytest_internals.options_by_flag(config)
     given = [*shlex.split(os.environ.get("PYTEST_ADDOPTS", "")), *config.invocation_params.args]
@@ -60,8 +65,10 @@ def other_options(config: pytest.Config) -> Iterator[str]:
             continue
         group, action = known[flag]
         taken = [word]
-        if word == flag:
-            count = 1 if action.nargs in (None, "?") else action.nargs
+        if word == flag and action.nargs is None:  # its value may be negative
+            taken, words = [word, *words[:1]], words[1:]
+        elif word == flag:
+            count = 1 if action.nargs == "?" else action.nargs
             limit = count if isinstance(count, int) else len(words)
             while words and len(taken) <= limit and not words[0].startswith("-"):
                 taken.append(words.pop(0))

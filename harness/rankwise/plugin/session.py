@@ -13,10 +13,13 @@ import pytest
 
 from rankwise.launch.failure import RankFailure
 from rankwise.launch.output import Captured, Live, Output
-from rankwise.plugin import pytest_internals
+from rankwise.plugin import merging, pytest_internals, reproduce
 from rankwise.plugin.collection import plan_of
 from rankwise.plugin.crews import Crews, LocalSource, Source
 from rankwise.plugin.ranked_run import RankedRun
+from rankwise.rank.messages import Layout
+from rankwise.verdict.text import paragraphs
+from rankwise.verdict.verdicts import Verdict
 
 
 class RankedSession:
@@ -102,9 +105,9 @@ class RankedSession:
             item.add_report_section(f"teardown {ranks}", stream, text)
         yield
         if run:
-            run.conclude_teardown(faults)
-        elif faults:
-            pytest.fail(f"while ending the fixtures of reused ranks: {faults[0]}", pytrace=False)
+            run.conclude_teardown()
+        if faults:
+            _fail_for_kept_ranks(item, *faults[0])
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_makereport(
@@ -149,3 +152,14 @@ class RankedSession:
         pytest_internals.mark_as_debugged(report)
         if run.supervisor.debug(rank):
             pytest.exit("Quitting debugger")
+
+
+def _fail_for_kept_ranks(item: pytest.Item, layout: Layout, fault: Verdict) -> None:
+    """The item only happens to be the last of a scope, so its own command would prove nothing."""
+    command = reproduce.session_command(item.config)
+    merging.note_failure(item, merging.Finding("teardown", fault), command)
+    where = (
+        f"This was on reused ranks ({layout.backend}-{layout.size}ranks), as they tore down the "
+        "wider fixtures of earlier tests. Run without --rank-reuse to see which tests use them."
+    )
+    pytest.fail(paragraphs(str(fault), where, f"reproduce: {command}"), pytrace=False)

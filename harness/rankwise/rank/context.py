@@ -3,7 +3,7 @@
 from typing import TYPE_CHECKING, Any, Protocol
 
 from rankwise.rank.debugger import Debugger
-from rankwise.rank.messages import Layout, Message, Remark
+from rankwise.rank.messages import Job, Layout, Message, Remark, Said
 from rankwise.verdict.events import PhaseEnded
 
 if TYPE_CHECKING:
@@ -40,12 +40,14 @@ class Rank:
     ) -> None:
         self.number, self.layout, self.device = number, layout, device
         self.observer, self.account, self._line = observer, account, line
+        self.seed = 0
         self.parked = False  # held or finished: its main thread makes no calls
         self.cut_short = False  # by a failure or a skip
         self.error: BaseException | None = None  # its first failure, for a debugger
 
-    def begin(self, trace: bool) -> None:
-        self.observer.begin(trace)
+    def begin(self, job: Job) -> None:
+        self.seed = job.seed
+        self.observer.begin(job.trace)
         self.account.reset_peak()
         self.parked, self.cut_short, self.error = False, False, None
 
@@ -68,6 +70,9 @@ class Rank:
     def remark(self, payload: object) -> None:
         self._line.send(Remark(payload))
 
+    def say(self, text: str) -> None:
+        self._line.send(Said(text))
+
     def debugger(self) -> Debugger:
         return Debugger(self.number, self._line.send, self._line.read_line)
 
@@ -86,9 +91,13 @@ class Runner(Protocol):
 running: Rank | None = None
 
 
+class OutsideRanks(RuntimeError):
+    """What only a rank has was asked for elsewhere."""
+
+
 def this_rank(asker: str) -> Rank:
     if running is None:
-        raise RuntimeError(
+        raise OutsideRanks(
             f"{asker} works only inside a rank. Use it in a test marked @pytest.mark.ranks, "
             "in a RankTestCase, or in a function given to rankwise.run."
         )

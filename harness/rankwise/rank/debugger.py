@@ -80,4 +80,5 @@ class Debugger(pdb.Pdb):
         live = self.botframe is not None
         super().set_quit()
         if live:
-            self._console.let_go(quit=False)  # the rank goes on to fail with BdbQuit
+            # Without a terminal, input just ends, and the rank goes on to fail with BdbQuit.
+            self._console.let_go(quit=self.lastcmd in ("q", "quit", "exit"))

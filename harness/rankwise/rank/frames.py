@@ -128,10 +128,12 @@ def describe(error: BaseException) -> tuple[str, str]:
 
 def may_make_calls(frame: FrameType) -> bool:
     """Whether a background thread is at work, rather than an idle part of a library."""
+    if any(each.f_code.co_filename.endswith("tqdm/_monitor.py") for each in outwards(frame)):
+        return False
     for each in outwards(frame):
         file, name = each.f_code.co_filename, each.f_code.co_qualname
         if name in ("Timer.run", "_WorkItem.run") or "/torch/distributed/" in file:
             return True
-        if origin(file) in (Origin.USER, Origin.LIBRARY) and not file.endswith("tqdm/_monitor.py"):
+        if origin(file) in (Origin.USER, Origin.LIBRARY):
             return True
     return False

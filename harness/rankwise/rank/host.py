@@ -59,6 +59,7 @@ class Host:
     def serve(self) -> None:
         observe_group_making()
         vars(pdb)["set_trace"] = self._breakpoint
+        torch_internals.use_debugger(lambda: context.this_rank("dist.breakpoint()").debugger())
         self.prepare()
         # Not a `threading.Thread`, which tests that count their threads would find.
         self._own_threads.add(_thread.start_new_thread(self._listen, ()))
@@ -102,19 +103,22 @@ class Host:
 
     def status_of(self, rank: Rank, threads: Mapping[int, FrameType]) -> Status:
         main, waits = self.thread_of(rank.number), rank.observer.waits_of(threads)
-        busy = any(
-            not rank.parked if thread == main else frames.may_make_calls(frame)
-            for thread, frame in threads.items()
-            if thread not in waits
+        others = (
+            frame for thread, frame in threads.items() if thread != main and thread not in waits
         )
-        places = map(frames.place_of, frames.outwards(None if rank.parked else threads.get(main)))
+        at_work = next(filter(frames.may_make_calls, others), None)
+        busy = at_work is not None or (main in threads and main not in waits and not rank.parked)
+        stack, background = (
+            frames.stack_of(map(frames.place_of, frames.outwards(frame)))
+            for frame in (None if rank.parked else threads.get(main), at_work)
+        )
         # The main thread's wait goes first, as the one to report.
         ordered = sorted(waits, key=lambda thread: thread != main)
         tickets = tuple(waits[thread] for thread in ordered)
-        return Status(tickets, busy, frames.stack_of(places), bool(rank.observer.launching))
+        return Status(tickets, busy, stack, bool(rank.observer.launching), background=background)
 
     def run_rank(self, rank: Rank, job: Job) -> None:
-        rank.begin(job.trace)
+        rank.begin(job)
         try:
             if rank.number not in self._default_groups:
                 self._start(rank)

@@ -83,6 +83,12 @@ class Remark(NamedTuple):
     payload: object
 
 
+class Said(NamedTuple):
+    """Text for the user's terminal, whether or not output is captured."""
+
+    text: str
+
+
 class Prompt(NamedTuple):
     """A debugger's output, up to its prompt."""
 
@@ -112,4 +118,4 @@ class Printed(NamedTuple):
     data: bytes
 
 
-Message = Event | Began | Remark | Prompt | Resumed | Span | Printed
+Message = Event | Began | Remark | Said | Prompt | Resumed | Span | Printed

@@ -53,6 +53,13 @@ def wrap_group_maker(wrap: Callable[[Callable[..., Any]], Callable[..., Any]]) -
     vars(distributed_c10d)["_new_process_group_helper"] = helper
 
 
+def use_debugger(make: Callable[[], object]) -> None:
+    """For `dist.breakpoint`, whose own opens /dev/stdin. Older releases name the class."""
+    for name in ("_make_distributed_pdb", "_DistributedPdb"):
+        if hasattr(dist, name):
+            setattr(dist, name, make)
+
+
 def members_of(group: dist.ProcessGroup) -> Sequence[int] | None:
     """`get_process_group_ranks`, without raising for a group that torch does not list."""
     ranks = distributed_c10d._world.pg_group_ranks.get(group)

@@ -66,6 +66,7 @@ class Status(NamedTuple):
     stack: Stack
     launching: bool = False  # the backend has neither taken nor refused its latest call
     starved: bool = False  # a thread rank that could run, if the running one let it
+    background: Stack = ()  # of another thread that is at work
 
 
 class Stalled(NamedTuple):

@@ -55,6 +55,7 @@ class Judge:
         self._deadlocked = False
         self._lost: dict[Meeting, Need] = {}  # the calls that wait for a rank that has finished
         self._cleaning: list[int] | None = None
+        self._in_step = False  # as the clean-up began
 
     def feed(self, rank: int, event: Event) -> None:
         progress = self.ranks[rank]
@@ -113,6 +114,14 @@ class Judge:
         return any(progress.unconfirmed in evidence for progress in self.ranks)
 
     @property
+    def all_disputants_arrived(self) -> bool:
+        """Whether the first mismatch has the call of every rank that could have a part in it."""
+        meeting = next(iter(self.ledger.disputed), None) if self._check else None
+        return bool(
+            meeting and meeting.position and len(meeting.calls) == len(meeting.group.members)
+        )
+
+    @property
     def wants_statuses(self) -> bool:
         """Whether knowing who waits for what could lead to a ruling."""
         troubled = self._crashed or self._streams.ring or self._outcomes - {"passed"}
@@ -134,9 +143,7 @@ class Judge:
             case _ if not (settled or impatient):
                 return None
             case Trouble.MISMATCH:
-                meeting = next(iter(self.ledger.disputed))
-                agreed = self.ledger.last_agreed.get(meeting.group)
-                return verdicts.mismatch(self.ranks, meeting, agreed)
+                return self._mismatch()
             case Trouble.CRASH:
                 return verdicts.crash(self.ranks)
             case Trouble.ERROR:
@@ -159,16 +166,21 @@ class Judge:
                 progress.holding, progress.phase = False, "teardown"
             if progress.phase == "teardown" and not progress.exited:
                 self._cleaning.append(rank)
-        return len(self._cleaning) == len(self.ranks)
+        together = len(self._cleaning) == len(self.ranks)
+        self._in_step = together and self._are_in_step()
+        return together
 
     @property
     def cleaned_up(self) -> bool:
-        return self._settled(self._cleaning or [], self.standstill())
+        standstill = self.standstill()
+        if not self._settled(self._cleaning or [], standstill):
+            return False
+        return not (self._in_step and standstill.waits) or self.cleanup_verdict() is not None
 
     def cleanup_verdict(self) -> Verdict | None:
         """A fault of the teardown's own. Whatever follows from ranks being out of step is none."""
         if self.ledger.disputed:
-            return None
+            return self._mismatch() if self._in_step else None
         cleaning = self._cleaning or []
         if any(self.ranks[rank].exited for rank in cleaning):
             return verdicts.crash(self.ranks)
@@ -179,9 +191,26 @@ class Judge:
             if end and end.outcome == "failed" and not lost_peer(end)
         }
         if not failures:
-            return None
+            return self._find_deadlock(self.standstill()) if self._in_step else None
         only_teardown = [Progress("teardown") for _ in self.ranks]
         return verdicts.error(only_teardown, failures, Standstill(frozenset(), {}, {}))
+
+    def _mismatch(self) -> Verdict:
+        meeting = next(iter(self.ledger.disputed))
+        return verdicts.mismatch(self.ranks, meeting, self.ledger.last_agreed.get(meeting.group))
+
+    def _are_in_step(self) -> bool:
+        """Whether all ranks have the same fixtures to tear down, and no earlier call is open."""
+        set_up = (progress.ended.get("setup") for progress in self.ranks)
+        meetings = {
+            m for rank in range(len(self.ranks)) for m in self.ledger.pending(rank).values()
+        }
+        return (
+            self._check
+            and self.trouble is None
+            and all(end and end.outcome == "passed" for end in set_up)
+            and all(call.phase == "teardown" for m in meetings for call in m.calls.values())
+        )
 
     def _settled(self, ranks: range | list[int], standstill: Standstill) -> bool:
         def is_settled(rank: int) -> bool:
@@ -204,6 +233,11 @@ class Judge:
         if any(progress.holding for progress in ranks):
             # The others' waiting follows from the skip, but one of them may still fail.
             if not settled:
+                return None
+            their_own = find_standstill(ranks, self.ledger, held=False)
+            if self._check and (verdict := self._find_deadlock(their_own)):
+                return verdict
+            if self._check and their_own.waits:
                 return None
             expected = self._failures("xfailed")
             return verdicts.error(ranks, expected, standstill) if expected else Clear()

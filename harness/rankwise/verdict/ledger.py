@@ -71,6 +71,7 @@ class Ledger:
         self._positions: list[dict[Group, int]] = [{} for _ in range(size)]
         self._collectives: dict[tuple[Group, int], Meeting] = {}
         self._mailboxes: dict[tuple[Group, int, int], _Mailbox] = {}
+        self._makings: dict[str, Meeting] = {}
 
     def __bool__(self) -> bool:
         """Whether any call is unmatched or disputed."""
@@ -153,6 +154,12 @@ class Ledger:
         if signature.op != "new_group":
             positions = self._positions[call.rank]
             position = positions[group] = positions.get(group, 0) + 1
+        elif len(group.members) > 1 and not group.default:
+            # Torch names a group by counting, so two that share a name share their store's keys.
+            making = self._makings.setdefault(group.name, Meeting(group, 0))
+            making.calls[call.rank] = call
+            if making.group != group:
+                self.disputed[making] = None
         meeting = self._collectives.get((group, position))
         if meeting is None:
             meeting = self._collectives[group, position] = Meeting(group, position)

@@ -37,13 +37,16 @@ class Standstill:
         return sorted(ranks or self.waits)
 
 
-def find_standstill(ranks: Sequence[Progress], ledger: Ledger) -> Standstill:
+def find_standstill(ranks: Sequence[Progress], ledger: Ledger, held: bool = True) -> Standstill:
+    """Without `held`, as if the ranks that failed or skipped might still make any call."""
     needs: dict[Meeting, Need] = {}
     threads: dict[int, list[list[Meeting]]] = {}
     for rank, progress in enumerate(ranks):
         status = progress.status
         if progress.exited:
             threads[rank] = []
+        elif progress.holding and not held:
+            continue
         elif status and not status.busy and (status.waits or progress.parked):
             pending = ledger.pending(rank)
             threads[rank] = [[pending[t] for t in wait if t in pending] for wait in status.waits]

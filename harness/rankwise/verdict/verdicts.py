@@ -81,6 +81,8 @@ def crash(ranks: Ranks) -> Verdict:
 
 def mismatch(ranks: Ranks, meeting: Meeting, last_agreed: Meeting | None) -> Verdict:
     calls = meeting.calls
+    if meeting.position == 0:
+        return _members_differ(ranks, calls)
     sides = sorted(fold((r, c.entered.signature.terms) for r, c in calls.items()).values(), key=len)
     rows = labelled_rows(fold((rank, _cells(call)) for rank, call in calls.items()))
     notes = []
@@ -93,10 +95,8 @@ def mismatch(ranks: Ranks, meeting: Meeting, last_agreed: Meeting | None) -> Ver
             counts = Counter(rank for pair in conflicts for rank in pair)
             blamed = [rank for rank, count in counts.items() if count == max(counts.values())]
             notes.append("  what rank {} sends is not what rank {} expects".format(*conflicts[0]))
-        elif len(sides[-1]) == len(sides[-2]):
-            blamed = list(calls)
         else:
-            blamed = [rank for side in sides[:-1] for rank in side]
+            blamed = _minority(sides)
         if absent := set(meeting.group.members).difference(calls):
             notes.append(f"  not there yet: {name_ranks(absent)}")
         if last_agreed:
@@ -114,6 +114,25 @@ def mismatch(ranks: Ranks, meeting: Meeting, last_agreed: Meeting | None) -> Ver
     )
     phase = _phase(ranks, (call.phase for call in calls.values()))
     return Verdict("mismatch", tuple(sorted(blamed)), phase, cause, body)
+
+
+def _members_differ(ranks: Ranks, calls: dict[int, Call]) -> Verdict:
+    sides = sorted(fold((rank, c.entered.group) for rank, c in calls.items()).values(), key=len)
+    rows = fold((r, (f"making {c.entered.group}", *_cells(c)[1:])) for r, c in calls.items())
+    body = paragraphs(
+        "\n".join(table(labelled_rows(rows))),
+        "  Every rank must call new_group for every group, its own or not, in one order.",
+        _aftermath(ranks, exclude=()),
+    )
+    cause = "ranks disagree on the members of a new group"
+    phase = _phase(ranks, (call.phase for call in calls.values()))
+    return Verdict("mismatch", tuple(sorted(_minority(sides))), phase, cause, body)
+
+
+def _minority(sides: list[list[int]]) -> list[int]:
+    """All but the last and largest side, or on a tie, all."""
+    tie = len(sides[-1]) == len(sides[-2])
+    return [rank for side in (sides if tie else sides[:-1]) for rank in side]
 
 
 def abandoned(ranks: Ranks, needs: dict[Meeting, Need], gone: Iterable[int]) -> Verdict:
@@ -261,7 +280,10 @@ def _all_stacks(ranks: Ranks) -> str:
             state = "waiting for its turn"
         else:
             state = "running" if progress.stack else "running, or still starting"
-        return f"{state}\n{_stack(progress.stack)}".rstrip()
+        text = f"{state}\n{_stack(progress.stack)}".rstrip()
+        if progress.status and progress.status.background:
+            text += f"\nwith a thread at work\n{_stack(progress.status.background)}"
+        return text
 
     # Any rank's stack may hold the answer, so only equal ones are folded.
     return blocks(fold((r, describe(p)) for r, p in enumerate(ranks)), most=len(ranks))

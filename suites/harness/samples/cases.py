@@ -18,11 +18,21 @@ class Sizes(rankwise.RankTestCase):
     def setUp(self):
         self.own = dist.get_rank()
 
+    def tearDown(self):
+        dist.barrier()
+        with open("torn-down", "a") as file:
+            print(self.id(), self.world_size, file=file)
+
     def test_passes(self):
         self.assertEqual((self.rank, self.world_size), (self.own, self.size))
 
     def test_fails_at_three(self):
         self.assertLess(self.rank, 2)
+        dist.all_gather_object([None] * self.world_size, self.rank)
+
+    @unittest.expectedFailure
+    def test_unexpected_success_at_one(self):
+        self.assertEqual(self.rank, 0)
 
 
 class Ported(rankwise.RankTestCase):

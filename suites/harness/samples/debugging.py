@@ -28,3 +28,11 @@ def test_stops(rank):
 @pytest.mark.ranks(1)
 def test_after():
     dist.barrier()
+
+
+def test_is_quit():
+    dist.breakpoint(1)
+
+
+def test_never_runs():
+    dist.barrier()

@@ -1,8 +1,10 @@
 """Programs that are wrong, each in one way."""
 
 import ctypes
+import logging
 import os
 import signal
+import threading
 import time
 
 import pytest
@@ -234,6 +236,54 @@ def test_xfail_does_not_accept_a_crash(rank):
 @pytest.mark.xfail
 def test_xfail_does_not_accept_a_deadlock(rank):
     dist.recv(torch.ones(4), 1 - rank)
+
+
+@pytest.mark.ranks(4)
+def test_each_makes_only_its_own_group(rank):
+    dist.new_group([0, 1] if rank < 2 else [2, 3])
+
+
+def test_each_makes_a_group_of_itself(rank):
+    dist.barrier(dist.new_group([rank]))
+
+
+@pytest.mark.ranks(3)
+@pytest.mark.parametrize("leave", ["skip", "xfail"])
+def test_a_cycle_beside(rank, leave):
+    if rank == 0:
+        getattr(pytest, leave)("not here")
+    dist.recv(torch.ones(4), 3 - rank)
+
+
+@pytest.fixture
+def faulty_teardown(rank, kind):
+    yield
+    if kind == "mismatch":
+        dist.all_reduce(torch.ones(4, dtype=[torch.float32, torch.int32][rank]))
+    elif kind == "deadlock":
+        dist.recv(torch.ones(4), 1 - rank)
+    else:
+        assert rank == 0
+
+
+@pytest.mark.parametrize("kind", ["mismatch", "deadlock", "error"])
+def test_a_skip_then_a_teardown(rank, faulty_teardown, kind):
+    if rank == 0 or kind != "error":
+        pytest.skip("not here")
+
+
+@pytest.mark.ranks(2, backend="gloo", timeout=1)
+def test_deadlock_beside_a_thread(rank):
+    threading.Thread(target=lambda: time.sleep(600), daemon=True).start()
+    dist.recv(torch.ones(4), 1 - rank)
+
+
+def test_long_log():
+    logging.warning("first %s last", "x" * 1_000_000)
+
+
+def test_missing_fixture(not_defined):
+    pass
 
 
 def test_the_session_goes_on():

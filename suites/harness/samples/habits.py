@@ -7,6 +7,7 @@ import subprocess
 import sys
 import threading
 import types
+import unittest
 import warnings
 
 import numpy
@@ -347,10 +348,31 @@ class TestCase(rankwise.RankTestCase):
 
     def test_failed_on_one_rank(self):
         self.assertEqual(self.rank, 0)
+        gathered(self.rank)
 
     def test_skipped_on_one_rank(self):
         if self.rank == 1:
             self.skipTest("not here")
+        gathered(self.rank)
+
+    @unittest.expectedFailure
+    def test_xfailed_on_one_rank(self):
+        self.assertEqual(self.rank, 0)
+
+    def test_passed_then_teardown_error(self):
+        self.addCleanup(self.assertEqual, self.rank, 0)
+
+    def test_passed_with_its_own_clean_up(self):
+        self.addCleanup(self.everyone.clear)
+        self.doCleanups()
+        self.check(self.everyone)
+
+    def check(self, emptied):  # which is also the name of a setting
+        self.assertEqual((emptied, self.device), ([], f"device {self.rank}"))
+
+    @property
+    def device(self):
+        return f"device {self.rank}"
 
     async def test_failed_coroutine(self):
         pass

@@ -22,6 +22,7 @@ def note(line):
 @pytest.fixture(scope="module")
 def wide():
     note("module up")
+    torch.rand(1)
     yield
     dist.barrier()
     note("module down")
