@@ -2,10 +2,12 @@
 
 from itertools import chain
 
-from benchmarks import embeddings, faults, harness, params, tensor
+from benchmarks import embeddings, faults, harness, observing, params, scale, tensor
 from benchmarks.table import show
 
 if __name__ == "__main__":
-    show(chain.from_iterable(topic.rows() for topic in (harness, params, tensor, embeddings)))
-    print()
-    faults.main()
+    topics = harness, observing, params, tensor, embeddings
+    show(chain.from_iterable(topic.rows() for topic in topics))
+    for table in (scale, faults):
+        print()
+        table.main()

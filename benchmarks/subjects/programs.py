@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+import resource
 import time
 
 import pytest
@@ -15,6 +16,12 @@ RANKS = int(os.environ.get("RANKS", "2"))
 def all_reduce(rank):
     dist.all_reduce(total := torch.ones(4))
     assert total.tolist() == [RANKS] * 4
+
+
+def weighed_all_reduce(rank):
+    all_reduce(rank)
+    with open(os.environ["STOPWATCH"], "a") as file:
+        print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss, "kB", file=file)
 
 
 def ddp_step(rank):

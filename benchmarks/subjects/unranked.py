@@ -1,5 +1,8 @@
-import sys
+import os
+
+import pytest
 
 
-def test_imports_no_torch():
-    assert "torch" not in sys.modules
+@pytest.mark.parametrize("number", range(int(os.environ["TESTS"])))
+def test(number):
+    assert number >= 0

@@ -95,7 +95,7 @@ def test_ranks_that_die_while_starting_fail_the_test(tmp_path):
 
 
 def test_descriptors_files_and_memory_stay_flat(tmp_path):
-    """The sweep sets RANKWISE_SOAK, for a thousand tests and a million calls."""
+    """`tox -e soak` sets RANKWISE_SOAK, for a thousand tests and a million calls."""
     tests, calls = (1000, 1_000_000) if os.environ.get("RANKWISE_SOAK") else (40, 40_000)
     (tmp_path / "temp").mkdir()
     variables = {"TESTS": str(tests), "CALLS": str(calls), "TMPDIR": str(tmp_path / "temp")}
