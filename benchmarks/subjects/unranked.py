@@ -1,8 +1,9 @@
 import os
+import sys
 
 import pytest
 
 
 @pytest.mark.parametrize("number", range(int(os.environ["TESTS"])))
-def test(number):
-    assert number >= 0
+def test_imports_no_torch(number):
+    assert "torch" not in sys.modules
