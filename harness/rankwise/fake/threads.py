@@ -1,5 +1,6 @@
 """Keeps the interpreter's own threading from freezing the ranks, or mixing them up."""
 
+import contextlib
 import functools
 import importlib
 import os
@@ -72,3 +73,9 @@ def hand_over_at_imports(scheduler: Scheduler) -> None:
                 scheduler.wake(rank)
 
     module_lock.acquire, module_lock.release = acquire, release
+
+
+def unlock_cached_properties() -> None:
+    """Before Python 3.12, a rank that hands over inside one holds a lock on all its instances."""
+    lock = property(lambda _: contextlib.nullcontext(), lambda *_: None)
+    setattr(functools.cached_property, "lock", lock)  # noqa: B010

@@ -10,7 +10,7 @@ from rankwise.fake.patches import Patches
 from rankwise.fake.real_stores import hand_over_at_real_stores
 from rankwise.fake.scheduler import Layers, RankState, Scheduler
 from rankwise.fake.state import interpreter_states
-from rankwise.fake.threads import Lineage, hand_over_at_imports
+from rankwise.fake.threads import Lineage, hand_over_at_imports, unlock_cached_properties
 from rankwise.fake.torch_state import torch_states
 from rankwise.verdict.operation import Watcher
 
@@ -49,6 +49,7 @@ class ThreadWorld:
         sleep.Sleeper(scheduler).install()
         hand_over_at_real_stores(scheduler)
         hand_over_at_imports(scheduler)
+        unlock_cached_properties()
 
     @property
     def running(self) -> int | None:

@@ -1,5 +1,6 @@
 """Every way of waiting for another rank must hand over, and none may invent a deadlock."""
 
+import functools
 import multiprocessing
 import threading
 import time
@@ -290,3 +291,15 @@ def test_a_module_that_sleeps_while_two_ranks_import_it(rank, shared_tmp_path, m
     monkeypatch.syspath_prepend(shared_tmp_path)
     dist.barrier()
     assert __import__(name).READY
+
+
+class Totals:
+    @functools.cached_property
+    def ranks(self):
+        dist.all_reduce(total := torch.ones(1))
+        return total.item()
+
+
+@on_both
+def test_a_collective_in_a_cached_property():
+    assert Totals().ranks == 2
