@@ -1,5 +1,6 @@
 """Programs that look odd and are right: none may raise a false alarm."""
 
+import socket
 import threading
 import time
 from datetime import timedelta
@@ -202,3 +203,20 @@ def test_compiled_code_is_observed(world_size):
     with rankwise.calls() as calls:
         assert step(torch.zeros(1)).item() == 2 * world_size**2
     assert str(calls).splitlines() == ["all_reduce SUM float32[1]"] * 2
+
+
+@pytest.mark.ranks(2, backend="gloo", device="sim", only=True)
+def test_a_probe_keeps_no_tensor_alive(rank, rank_device, monkeypatch):
+    send = socket.socket.sendall  # slow, as on a busy machine, so that the rank runs meanwhile
+    monkeypatch.setattr(socket.socket, "sendall", lambda *args: time.sleep(0.01) or send(*args))
+
+    def hold_a_tensor():
+        tensor = torch.empty(4, device=rank_device)
+        return sum(len(tensor) for _ in range(1000))
+
+    if rank == 1:
+        time.sleep(A_WHILE)  # while rank 0's call is unmatched, it is probed
+    work = dist.barrier(async_op=True)
+    while not work.is_completed():
+        hold_a_tensor()
+        assert rankwise.device_memory().current == 0

@@ -3,12 +3,13 @@
 import linecache
 import os
 import re
+import sys
 import sysconfig
 import traceback
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from enum import Enum, auto
 from functools import cache, lru_cache
-from types import FrameType
+from types import CodeType, FrameType
 
 from rankwise.verdict.events import Line, Stack
 
@@ -19,6 +20,7 @@ _START = os.getcwd() + os.sep
 _DUMPED_FRAME = re.compile(r'^  File "(.*)", line (\d+) in (.*)$', re.MULTILINE)
 
 Place = tuple[str, int, str]  # file, line, function
+Step = tuple[CodeType, int, int | None]  # where a frame stood: code, instruction, line
 
 
 class Origin(Enum):
@@ -57,6 +59,18 @@ def outwards(frame: FrameType | None) -> Iterator[FrameType]:
     while frame is not None:
         yield frame
         frame = frame.f_back
+
+
+def snapshot() -> dict[int, list[Step]]:
+    """Each thread's stack, innermost first. A frame that was kept would keep its tensors alive."""
+    return {
+        thread: [(frame.f_code, frame.f_lasti, frame.f_lineno) for frame in outwards(innermost)]
+        for thread, innermost in sys._current_frames().items()
+    }
+
+
+def stack_in(steps: Iterable[Step]) -> Stack:
+    return stack_of((code.co_filename, line or 0, code.co_name) for code, _, line in steps)
 
 
 def place_of(frame: FrameType) -> Place:
@@ -126,12 +140,12 @@ def describe(error: BaseException) -> tuple[str, str]:
     return brief, "".join(details.format()).rstrip()
 
 
-def may_make_calls(frame: FrameType) -> bool:
+def may_make_calls(steps: Sequence[Step]) -> bool:
     """Whether a background thread is at work, rather than an idle part of a library."""
-    if any(each.f_code.co_filename.endswith("tqdm/_monitor.py") for each in outwards(frame)):
+    if any(code.co_filename.endswith("tqdm/_monitor.py") for code, _, _ in steps):
         return False
-    for each in outwards(frame):
-        file, name = each.f_code.co_filename, each.f_code.co_qualname
+    for code, _, _ in steps:
+        file, name = code.co_filename, code.co_qualname
         if name in ("Timer.run", "_WorkItem.run") or "/torch/distributed/" in file:
             return True
         if origin(file) in (Origin.USER, Origin.LIBRARY):

@@ -9,8 +9,7 @@ import socket
 import sys
 import threading
 import traceback
-from collections.abc import Mapping
-from types import FrameType
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch.distributed as dist
@@ -96,22 +95,18 @@ class Host:
     def answer_probe(self, probe: Probe) -> None:
         (rank,) = self.ranks.values()
         with rank.observer.lock:
-            threads = sys._current_frames()
+            threads = frames.snapshot()
             for thread in self._own_threads:
                 threads.pop(thread, None)
             self.send(self.status_of(rank, threads))
 
-    def status_of(self, rank: Rank, threads: Mapping[int, FrameType]) -> Status:
+    def status_of(self, rank: Rank, threads: Mapping[int, Sequence[frames.Step]]) -> Status:
         main, waits = self.thread_of(rank.number), rank.observer.waits_of(threads)
-        others = (
-            frame for thread, frame in threads.items() if thread != main and thread not in waits
-        )
-        at_work = next(filter(frames.may_make_calls, others), None)
-        busy = at_work is not None or (main in threads and main not in waits and not rank.parked)
-        stack, background = (
-            frames.stack_of(map(frames.place_of, frames.outwards(frame)))
-            for frame in (None if rank.parked else threads.get(main), at_work)
-        )
+        others = (threads[thread] for thread in threads if thread != main and thread not in waits)
+        at_work = next(filter(frames.may_make_calls, others), ())
+        own = () if rank.parked else threads.get(main, ())
+        busy = bool(at_work or (own and main not in waits))
+        stack, background = frames.stack_in(own), frames.stack_in(at_work)
         # The main thread's wait goes first, as the one to report.
         ordered = sorted(waits, key=lambda thread: thread != main)
         tickets = tuple(waits[thread] for thread in ordered)
@@ -157,7 +152,7 @@ class Host:
 
     def _has_working_threads(self) -> bool:
         ours = self._own_threads | {self._main_thread, *map(self.thread_of, self.ranks)}
-        threads = sys._current_frames()
+        threads = frames.snapshot()
         return any(frames.may_make_calls(threads[thread]) for thread in threads.keys() - ours)
 
     def _start(self, rank: Rank) -> None:

@@ -43,4 +43,5 @@ def calls() -> Iterator[Calls]:
 def device_memory(reset_peak: bool = False) -> memory.DeviceMemory:
     """This rank's `.current` and `.peak` bytes on `sim` or `cuda`, from before any reset."""
     rank = this_rank("rankwise.device_memory()")
-    return memory.read(rank.device, rank.account, reset_peak)
+    with rank.observer.lock:  # under which a probe holds frames, and so their tensors
+        return memory.read(rank.device, rank.account, reset_peak)

@@ -12,7 +12,7 @@ from weakref import WeakKeyDictionary
 
 from rankwise.rank import torch_internals
 from rankwise.rank.channel import encode
-from rankwise.rank.frames import Origin, Place, describe, find_site, line_at, origin, outwards
+from rankwise.rank.frames import Origin, Place, Step, describe, find_site, line_at, origin
 from rankwise.rank.messages import Span
 from rankwise.verdict.events import Entered, Fenced, Received, Unobservable, Withdrawn
 from rankwise.verdict.operation import Operation
@@ -30,7 +30,6 @@ class _Shape(NamedTuple):
 class _Origin(NamedTuple):
     """The instruction that made a call. C++ code that waits for its own call is still on it."""
 
-    frame_id: int
     code: CodeType
     instruction: int
     ticket: int
@@ -158,16 +157,14 @@ class Observer:
 
     def made_by(self, caller: FrameType, ticket: int) -> None:
         """Count this thread as waiting for a call until `caller` moves on."""
-        self._origins[threading.get_ident()] = _Origin(
-            id(caller), caller.f_code, caller.f_lasti, ticket
-        )
+        self._origins[threading.get_ident()] = _Origin(caller.f_code, caller.f_lasti, ticket)
 
-    def waits_of(self, frames: Mapping[int, FrameType]) -> dict[int, tuple[int, ...]]:
+    def waits_of(self, stacks: Mapping[int, Sequence[Step]]) -> dict[int, tuple[int, ...]]:
         """The tickets that each of these threads is waiting for, if any."""
-        waits = {t: tickets for t in frames if (tickets := self._waits.get(t))}
-        for thread, frame in frames.items():
+        waits = {t: tickets for t in stacks if (tickets := self._waits.get(t))}
+        for thread, steps in stacks.items():
             made = self._origins.get(thread)
-            if made and any((id(f), f.f_code, f.f_lasti) == made[:3] for f in outwards(frame)):
+            if made and any(code is made.code and at == made.instruction for code, at, _ in steps):
                 waits.setdefault(thread, (made.ticket,))
         return waits
 

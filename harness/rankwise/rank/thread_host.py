@@ -1,12 +1,11 @@
 """A host that runs every rank, as threads that take turns."""
 
 import os
-import sys
 import traceback
 
 from rankwise import fake
 from rankwise.devices import sim
-from rankwise.rank import context, stdio
+from rankwise.rank import context, frames, stdio
 from rankwise.rank.channel import encode
 from rankwise.rank.context import Rank
 from rankwise.rank.host import Host, save_coverage
@@ -73,10 +72,10 @@ class ThreadHost(Host):
             self._send_statuses()
 
     def _send_statuses(self) -> None:
-        running, frames = self._world.running, sys._current_frames()
+        running, stacks = self._world.running, frames.snapshot()
         for number, rank in self.ranks.items():
             thread = self.thread_of(number)
             with rank.observer.lock:
-                status = self.status_of(rank, {thread: frames[thread]} if thread in frames else {})
+                status = self.status_of(rank, {thread: stacks.get(thread, ())})
                 starved = running not in (None, number) and not status.waits
                 self.send(Aside(number, status._replace(starved=starved)))
