@@ -44,15 +44,23 @@ def test_xdist_and_reused_ranks_change_no_outcome(habits, tmp_path_factory):
 def test_clean_interpreters_change_no_outcome(habits, tmp_path):
     (tmp_path / "conftest.py").write_text(
         "from rankwise.launch import forking\nforking.obstacle = lambda: 'this test says so'\n"
+        "import threading, time\n"
+        "threading.Thread(target=lambda: time.sleep(600), daemon=True).start()\n"
     )
     some = "once or fixtures_of_every_scope or with_output or (TestCase and set_up)"
-    options = [*OPTIONS, "--rank-reuse", "-k", f"({some}) and threads or (with_output and gloo)"]
+    options = [
+        *OPTIONS,
+        "--rank-reuse",
+        "-k",
+        f"({some}) and threads or ((with_output or a_deadlock) and gloo)",
+    ]
     clean = run_pytest(lay_out(tmp_path, "habits"), *options)
-    assert len(clean.results) == 7, clean.output
+    assert len(clean.results) == 8, clean.output
     assert clean.outcomes == {name: habits.outcomes[name] for name in clean.results}, clean.output
     assert clean.output.count("as this test says so") == 1
     failed = "test_failed_with_output[gloo-2ranks]"
     assert clean[failed].sections == habits[failed].sections
+    assert clean["test_failed_by_a_deadlock[gloo-2ranks]"].verdict == ("deadlock", "0,1")
 
 
 def test_once_and_ordinary_fixtures_run_once_in_the_pytest_process(habits):

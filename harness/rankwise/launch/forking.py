@@ -43,11 +43,13 @@ def obstacle() -> str:
     torch = sys.modules.get("torch")
     if torch is None or torch.version.cuda is None:
         return ""
+    from rankwise.devices.gpus import visible_gpus
     from rankwise.rank.torch_internals import cuda_is_unusable_here
 
     if (pid := fork()) == 0:
         os._exit(cuda_is_unusable_here())
-    if os.waitpid(pid, 0)[1] == 0:
+    # With no GPU, torch marks the fork as bad all the same, but no rank has any use for CUDA.
+    if os.waitpid(pid, 0)[1] == 0 or not visible_gpus():
         return ""
     return (
         "CUDA was initialised while the tests were imported (if only by torch.cuda.is_available(), "

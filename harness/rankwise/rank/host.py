@@ -49,8 +49,10 @@ class Host:
         self._listener = listener
         self._answers: queue.SimpleQueue[str] = queue.SimpleQueue()
         self._writing = threading.RLock()
-        self._own_threads: set[int] = set()
         self._main_thread = threading.get_ident()
+        self._own_threads: set[int] = set()
+        # In a clean interpreter, imports and plugins have started threads that a fork would lack.
+        self._earlier_threads = set(threading.enumerate()) - {threading.current_thread()}
         self._default_groups: dict[int, object] = {}
         numbers = range(placement.layout.size) if placement.rank is None else [placement.rank]
         self.ranks = {number: self._make_rank(number) for number in numbers}
@@ -95,10 +97,7 @@ class Host:
     def answer_probe(self, probe: Probe) -> None:
         (rank,) = self.ranks.values()
         with rank.observer.lock:
-            threads = frames.snapshot()
-            for thread in self._own_threads:
-                threads.pop(thread, None)
-            self.send(self.status_of(rank, threads))
+            self.send(self.status_of(rank, self._stacks_of_the_test()))
 
     def status_of(self, rank: Rank, threads: Mapping[int, Sequence[frames.Step]]) -> Status:
         main, waits = self.thread_of(rank.number), rank.observer.waits_of(threads)
@@ -150,9 +149,16 @@ class Host:
         observer = Observer(number, layout.size, self.write)
         return Rank(number, layout, device, observer, sim.Account(), self)
 
+    def _stacks_of_the_test(self) -> dict[int, list[frames.Step]]:
+        earlier = {thread.ident for thread in self._earlier_threads if thread.is_alive()}
+        others = earlier | self._own_threads
+        return {
+            thread: stack for thread, stack in frames.snapshot().items() if thread not in others
+        }
+
     def _has_working_threads(self) -> bool:
-        ours = self._own_threads | {self._main_thread, *map(self.thread_of, self.ranks)}
-        threads = frames.snapshot()
+        ours = {self._main_thread, *map(self.thread_of, self.ranks)}
+        threads = self._stacks_of_the_test()
         return any(frames.may_make_calls(threads[thread]) for thread in threads.keys() - ours)
 
     def _start(self, rank: Rank) -> None:

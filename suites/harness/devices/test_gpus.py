@@ -5,6 +5,7 @@ import torch
 
 from rankwise.devices import cuda_probe, gpus
 from rankwise.devices.gpus import Gpu, visible_gpus
+from rankwise.launch import forking
 
 DRIVER = """
 import ctypes, os, runpy
@@ -68,3 +69,11 @@ def test_a_broken_driver_is_named(monkeypatch):
     monkeypatch.setenv("DRIVER_STATUS", "803")
     with pytest.warns(RuntimeWarning, match="cuInit returned CUDA error 803"):
         assert visible_gpus() == []
+
+
+@pytest.mark.parametrize("found", [(), ("GPU-a",)])
+def test_having_asked_cuda_stops_forking_only_where_there_is_a_gpu(monkeypatch, found):
+    monkeypatch.setattr(torch.version, "cuda", "13.0")
+    monkeypatch.setattr(torch.cuda, "_is_in_bad_fork", lambda: True)
+    monkeypatch.setattr(gpus, "_ask_driver", lambda _: found)
+    assert ("CUDA was initialised" in forking.obstacle()) == bool(found)

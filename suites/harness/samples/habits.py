@@ -319,6 +319,11 @@ def test_failed_by_pytest_timeout(rank):
         pass
 
 
+@pytest.mark.ranks(2, timeout=20)
+def test_failed_by_a_deadlock(rank):
+    dist.recv(torch.ones(1), 1 - rank)
+
+
 def only_ranks_run_this():
     return "covered"
 
