@@ -71,9 +71,8 @@ def test_a_broken_driver_is_named(monkeypatch):
         assert visible_gpus() == []
 
 
-@pytest.mark.parametrize("found", [(), ("GPU-a",)])
-def test_having_asked_cuda_stops_forking_only_where_there_is_a_gpu(monkeypatch, found):
-    monkeypatch.setattr(torch.version, "cuda", "13.0")
+@pytest.mark.parametrize("status", ["missing", "0"])
+def test_having_asked_cuda_stops_forking_only_where_there_is_a_gpu(monkeypatch, status):
     monkeypatch.setattr(torch.cuda, "_is_in_bad_fork", lambda: True)
-    monkeypatch.setattr(gpus, "_ask_driver", lambda _: found)
-    assert ("CUDA was initialised" in forking.obstacle()) == bool(found)
+    monkeypatch.setenv("DRIVER_STATUS", status)
+    assert ("CUDA was initialised" in forking.obstacle()) == (status == "0")
