@@ -42,7 +42,13 @@ class Size:
 SIZES = (Size(8, 100_000, 64, 512, 20, 4, 1.0), Size(2, 100, 8, 4, 2, 40, 0.5))
 
 
-def measure(size: Size, sharding: str) -> tuple[list[float], list[float]]:
+def four_empty_collectives(_: object) -> None:
+    """The floor: sizes, ids, sums and gradients each need an all-to-all."""
+    for _ in range(4):
+        dist.all_to_all_single(torch.empty(2), torch.ones(2))
+
+
+def measure(size: Size, sharding: str) -> list[Row]:
     # Imported here, so that the other benchmarks can be listed without TorchRec.
     from suites.torchrec import peer
 
@@ -82,18 +88,21 @@ def measure(size: Size, sharding: str) -> tuple[list[float], list[float]]:
     # Both have now taken the same steps from the same weights, adding up in different orders.
     expected = theirs(peer.keyed(batches[0])).wait().to_dict()
     assert_close(ours(batches[0]), expected, rtol=1e-4, atol=1e-3)
-    return times
+    work = f"Embedding step, {sharding.replace('_', '-')}, {size}"
+    found = [Row(work, "TorchRec", size.target, *times)]
+    if (size, sharding) == (SIZES[-1], SHARDINGS[-1]):
+        times = interleave(lambda: timed(four_empty_collectives), lambda: timed(their_step), ROUNDS)
+        found.append(Row("Its floor: four empty all-to-alls", "TorchRec", None, *times))
+    return found
 
 
-def measure_all() -> dict[tuple[int, str], tuple[list[float], list[float]]]:
+def measure_all() -> list[Row]:
     warnings.filterwarnings("ignore", ".* is deprecated", FutureWarning)  # TorchRec's collectives
-    return {(i, how): measure(size, how) for i, size in enumerate(SIZES) for how in SHARDINGS}
+    return [row for size in SIZES for how in SHARDINGS for row in measure(size, how)]
 
 
 def rows() -> Iterator[Row]:
-    for (index, sharding), times in rankwise.run(measure_all, ranks=2, check=False)[0].items():
-        work = f"Embedding step, {sharding.replace('_', '-')}, {SIZES[index]}"
-        yield Row(work, "TorchRec", SIZES[index].target, *times)
+    yield from rankwise.run(measure_all, ranks=2, check=False)[0]
 
 
 if __name__ == "__main__":

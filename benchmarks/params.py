@@ -51,6 +51,18 @@ def wrappers() -> dict[str, Callable[[nn.Module], nn.Module]]:
     }
 
 
+def with_empty_collectives(model: Transformer) -> Transformer:
+    """The floor: unsharded, making as many collectives as full sharding, each of two numbers."""
+    units = len(model.blocks) + 1
+
+    def communicate(*_: object) -> None:
+        for _ in range(3 * units - 1):  # the outermost unit is gathered once
+            dist.all_to_all_single(torch.empty(RANKS), torch.ones(RANKS))
+
+    model.register_forward_hook(communicate)
+    return model
+
+
 def measure(shape: tuple[int, int, int], steps: int) -> dict[str, list[float]]:
     """Seconds a step, for each side and round, with the sides taking turns to go first."""
     torch.manual_seed(0)
@@ -63,6 +75,8 @@ def measure(shape: tuple[int, int, int], steps: int) -> dict[str, list[float]]:
         model.blocks = nn.Sequential(*map(wrap, model.blocks))
         model = wrap(model)
         sides.append((name, model, torch.optim.AdamW(model.parameters(), lr=1e-4)))
+    model = with_empty_collectives(plain)
+    sides.append(("floor", model, torch.optim.AdamW(model.parameters(), lr=1e-4)))
 
     seconds: dict[str, list[float]] = {name: [] for name, _, _ in sides}
     for round_ in range(1 + ROUNDS):
@@ -78,7 +92,7 @@ def measure(shape: tuple[int, int, int], steps: int) -> dict[str, list[float]]:
                 optimizer.zero_grad()
             dist.barrier()
             seconds[name].append((time.perf_counter() - start) / steps)
-            losses.append(loss.detach())
+            losses += [loss.detach()] * (name != "floor")
         torch.testing.assert_close(losses[1:], losses[:1] * 2)
     return {name: times[1:] for name, times in seconds.items()}  # the first round warms up
 
@@ -98,10 +112,13 @@ def rows() -> Iterator[Row]:
         torch.multiprocessing.spawn(run_rank, (Path(folder),), nprocs=RANKS)
         results = torch.load(Path(folder) / "results")
     for (label, _, _, target), seconds in zip(SIZES, results, strict=True):
-        ours = seconds.pop("ours")
+        ours, floor = seconds.pop("ours"), seconds.pop("floor")
         _, peer = min((statistics.median(times), name) for name, times in seconds.items())
         work = f"Transformer step, {label} parameters, {RANKS} ranks"
         yield Row(work, f"{peer}, the faster FSDP", target, ours, seconds[peer])
+        if label == "50k":  # at 10M, the floor's optimiser has twice the work of a shard's
+            work = "Its floor: unsharded, with as many empty collectives"
+            yield Row(work, peer, None, floor, seconds[peer])
 
 
 if __name__ == "__main__":

@@ -63,6 +63,9 @@ class Ending(BaseException):
 
 
 class FunctionRunner:
+    def warm_up(self) -> None:
+        """The function's module is not known yet."""
+
     def prepare(self, layout: Layout) -> tuple[()]:
         return ()
 

@@ -86,7 +86,7 @@ class _Nursery:
         if not self._obstacle:
             from rankwise.rank.startup import warm_up
 
-            warm_up()
+            warm_up(self._runner)
             self._check_forking()
         self._wakeup[1].setblocking(False)
         signal.set_wakeup_fd(self._wakeup[1].fileno(), warn_on_full_buffer=False)

@@ -37,13 +37,20 @@ class ItemRunner:
         self._started: set[int] = set()
         self._failed_subtests: dict[int, int] = {}
 
-    def prepare(self, layout: Layout) -> "Sequence[RankState]":
+    def warm_up(self) -> None:
         config, plugins = self._config, self._config.pluginmanager
+        if plugins.has_plugin("rankwise-rank"):
+            return
         for plugin in filter(None, map(plugins.get_plugin, _OUTSIDE_ONLY)):
             plugins.unregister(plugin)
         plugins.register(_Protocol(self), "rankwise-rank")
         if config.stash[options.KEY].reuse:
             plugins.register(_Reseeding(), "rankwise-reseeding")
+        pytest_internals.remember_packages(self._session)
+
+    def prepare(self, layout: Layout) -> "Sequence[RankState]":
+        config = self._config
+        self.warm_up()  # a clean interpreter had no template
         pytest_internals.hand_capture_over(config)
         pytest_internals.use_debugger(lambda: this_rank("pytest.set_trace()").debugger())
         pytest_internals.divert_live_logs(config, lambda text: this_rank("a live log").say(text))

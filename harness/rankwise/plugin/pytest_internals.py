@@ -2,10 +2,12 @@
 
 import argparse
 import os
+import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cache
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 import pytest
@@ -198,9 +200,18 @@ def replace_log_catching(catching: Callable[..., object]) -> None:
     vars(logging)["catching_logs"] = catching
 
 
-def remember_packages() -> None:
-    """A package's set-up searches the disk for its `__init__.py`, again in each thread rank."""
-    vars(python)["importtestmodule"] = cache(python.importtestmodule)
+def remember_packages(session: pytest.Session) -> None:
+    """A package's set-up searches the disk for its `__init__.py`, again in each rank."""
+    find = vars(python)["importtestmodule"] = cache(python.importtestmodule)
+    imported = {
+        vars(module).get("__file__")
+        for module in sys.modules.values()
+        if type(module) is ModuleType
+    }
+    for node in {node for item in session.items for node in item.listchain()}:
+        if isinstance(node, pytest.Package) and str(file := node.path / "__init__.py") in imported:
+            with suppress(Exception):  # each rank will try again, and report it
+                find(file, session.config)
 
 
 def remember_sources() -> None:

@@ -83,7 +83,6 @@ class ThreadState:
         for owner, name, fresh in pytest_internals.attributes_of_a_run(config):
             setattr(owner, name, _PerRank(name, fresh))
         pytest_internals.replace_log_catching(_LogRouter().catching)
-        pytest_internals.remember_packages()
         self._pristine: dict[pytest.Item, dict[str, Any]] = {}
         self._items: dict[int, tuple[pytest.Item, dict[str, Any]]] = {}
         self._assertion_hooks: dict[int, tuple[Any, Any, Any]] = {}

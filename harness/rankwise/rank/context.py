@@ -80,6 +80,9 @@ class Rank:
 class Runner(Protocol):
     """Runs tasks in a host. It is made before the fork, so each host has its own copy."""
 
+    def warm_up(self) -> None:
+        """Do in the template, before the fork, what every host needs alike."""
+
     def prepare(self, layout: Layout) -> "Sequence[RankState]":
         """Get a new host ready, and give the state that each thread rank needs its own of."""
 

@@ -8,9 +8,12 @@ import traceback
 from collections.abc import Sequence
 from typing import NoReturn
 
+import torch
+
 from rankwise import fake
 from rankwise.devices import sim
 from rankwise.rank import stdio, torch_internals
+from rankwise.rank.c10d_ops import READERS
 from rankwise.rank.channel import Channel
 from rankwise.rank.context import Runner
 from rankwise.rank.host import Host
@@ -18,11 +21,16 @@ from rankwise.rank.messages import Placement
 from rankwise.rank.thread_host import ThreadHost
 
 
-def warm_up() -> None:
+def warm_up(runner: Runner) -> None:
     """Do once, before forking, what each rank would otherwise do for itself."""
-    torch_internals.import_dynamo()
+    runner.warm_up()
+    torch_internals.prepare_dynamo()
     for module in ("numpy.random", "torch.distributed.tensor"):
         importlib.import_module(module)
+    for name in READERS:
+        _ = getattr(torch.ops.c10d, name).default
+    with torch.autograd.profiler.record_function("warm-up"):  # which imports on its first use
+        pass
     sim.prepare()
     fake.prepare()
     # A collection writes to every object it visits, which would copy the whole heap in each rank.

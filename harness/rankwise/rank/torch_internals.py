@@ -17,9 +17,13 @@ BELOW_BACKEND_SELECT: Any = torch._C._dispatch_keyset_full_after(_BACKEND_SELECT
 current_backward: Callable[[], int] = torch._C._current_graph_task_id
 
 
-def import_dynamo() -> None:
-    """DDP and the optimisers import it on first use, which takes each fresh rank over a second."""
-    importlib.import_module("torch._dynamo")
+def prepare_dynamo() -> None:
+    """DDP and the optimisers import it on first use, which takes each fresh rank over a second.
+
+    `init_process_group` empties its caches, and freeing what they hold would copy pages in each.
+    """
+    rules = importlib.import_module("torch._dynamo.trace_rules")
+    getattr(rules, "clear_lru_cache", lambda: None)()
 
 
 def never_compile(function: Callable[..., Any]) -> None:
