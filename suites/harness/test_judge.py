@@ -210,3 +210,20 @@ ranks                     1  2  3  4  5
 test_mean[gloo]           .  .  F  .  F    smallest failing: 3
 test_max[gloo]               .     F       smallest failing: 4""",
     )
+
+
+def test_a_lone_skip_excuses_a_wait_in_the_others_teardown():
+    ranks = Ranks(2)
+    ranks.judge.feed(0, PhaseEnded("call", "skipped", "before it added a clean-up"))
+    ranks.judge.feed(1, PhaseEnded("call", "passed"))
+    ticket = ranks.call(1, "barrier")
+    ranks.wait(0)
+    ranks.wait(1, ticket)
+    assert ranks.ruling() == "clear"
+    ranks.judge.begin_cleanup()
+    ranks.judge.feed(0, PhaseEnded("teardown", "passed"))
+    ranks.judge.feed(0, Finished(True))
+    ranks.wait(0)
+    ranks.wait(1, ticket)
+    assert ranks.judge.cleaned_up
+    assert ranks.judge.cleanup_verdict() is None

@@ -200,17 +200,11 @@ class Judge:
         return verdicts.mismatch(self.ranks, meeting, self.ledger.last_agreed.get(meeting.group))
 
     def _are_in_step(self) -> bool:
-        """Whether all ranks have the same fixtures to tear down, and no earlier call is open."""
-        set_up = (progress.ended.get("setup") for progress in self.ranks)
-        meetings = {
-            m for rank in range(len(self.ranks)) for m in self.ledger.pending(rank).values()
-        }
-        return (
-            self._check
-            and self.trouble is None
-            and all(end and end.outcome == "passed" for end in set_up)
-            and all(call.phase == "teardown" for m in meetings for call in m.calls.values())
-        )
+        """Whether all ranks left the test for one reason, and so have the same to tear down."""
+        ends = (progress.failure("skipped", "xfailed") for progress in self.ranks)
+        reasons = {end and (end.phase, end.summary) for end in ends}
+        alike = len(reasons) == 1 and None not in reasons
+        return alike and self._check and not self.trouble and not self.ledger
 
     def _settled(self, ranks: range | list[int], standstill: Standstill) -> bool:
         def is_settled(rank: int) -> bool:
