@@ -45,7 +45,9 @@ def test_one_debugging_session(tmp_path, backend):
         terminal.sendline("continue")
 
         assert prompt() == 1
-        terminal.sendline("quit")
+        terminal.sendline("continue")
+        prompt()
+        terminal.sendline("quit")  # once, though the other rank has stopped too
         terminal.expect("Exit: Quitting debugger")
         terminal.expect(pexpect.EOF)
     outcomes = [result.outcome for result in read_results(tmp_path).values()]

@@ -56,7 +56,7 @@ class Prompts:
             blocked = self._stepping
         owners = [r for r in reversed(self._stepping) if r in self._asking or r not in blocked]
         rank = next(iter(owners or self._asking), None)
-        if rank is None or rank not in self._asking:
+        if rank is None or rank not in self._asking or self.quit:
             return
         output, newline, prompt = self._asking.pop(rank).rpartition("\n")
         with self._terminal():

@@ -195,6 +195,9 @@ class Supervisor:
                 case Said(text):
                     self._prompts.say(rank, text)
                 case Prompt() | Resumed():
+                    self.judge.ranks[
+                        rank
+                    ].status = None  # else an old wait would cost it the prompt
                     self._prompts.hear(rank, message)
                 case Began():
                     if not self._began:

@@ -32,6 +32,8 @@ def test_after():
 
 def test_is_quit():
     dist.breakpoint(1)
+    breakpoint()
+    dist.barrier()
 
 
 def test_never_runs():
