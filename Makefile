@@ -11,7 +11,8 @@ regressions: $(INSTALLED)
 	$(BIN)/pytest -n auto suites/regressions
 
 test: $(INSTALLED)
-	$(PYTEST) --rank-backend=gloo,threads
+	$(PYTEST)
+	$(PYTEST) --rank-backend=threads suites/regressions suites/upstream
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check

@@ -227,3 +227,11 @@ def test_a_lone_skip_excuses_a_wait_in_the_others_teardown():
     ranks.wait(1, ticket)
     assert ranks.judge.cleaned_up
     assert ranks.judge.cleanup_verdict() is None
+
+
+def test_the_last_agreed_call_does_not_depend_on_whose_news_comes_first():
+    ranks = Ranks(3)
+    for rank, op in enumerate(["all_reduce", "all_gather", "all_reduce"]):
+        ranks.call(rank, "barrier", tensors=())
+        ranks.call(rank, op)
+    assert ranks.judge.rule(impatient=True).body.endswith("last agreed: #1 barrier")

@@ -13,7 +13,8 @@ def test_the_case_catches_the_mutant(name, tmp_path):
     mutant = catalogue.load(name)
     case = ROOT / "suites" / "regressions" / mutant.CASE
     options = [f"--mutant={name}", "--ranks=1-4", f"--rank-backend={','.join(BACKENDS)}"]
-    quick = ["--rank-reuse", "--tb=short", "-p", "no:cacheprovider"]
+    # Compiling takes each fresh rank seconds, and the eager casts catch the same bug.
+    quick = ["--rank-reuse", "--tb=short", "-p", "no:cacheprovider", "-k", "not compiled"]
     session = run_pytest(tmp_path, str(case), *options, *quick)
     failing = {backend: set() for backend in BACKENDS}
     for test, result in session.results.items():

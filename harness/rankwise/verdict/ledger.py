@@ -173,7 +173,9 @@ class Ledger:
             else:
                 del self._collectives[group, position]
                 self._settle(meeting)
-                if position and not self.disputed:
+                # A slow rank's news may complete a call after a later one has been disputed.
+                disputes = (m.position or 0 for m in self.disputed if m.group == group)
+                if position and all(position < disputed for disputed in disputes):
                     self.last_agreed[group] = meeting
         return meeting
 
