@@ -195,9 +195,8 @@ class Supervisor:
                 case Said(text):
                     self._prompts.say(rank, text)
                 case Prompt() | Resumed():
-                    self.judge.ranks[
-                        rank
-                    ].status = None  # else an old wait would cost it the prompt
+                    # Else an old wait would cost the rank its prompt.
+                    self.judge.ranks[rank].status = None
                     self._prompts.hear(rank, message)
                 case Began():
                     if not self._began:

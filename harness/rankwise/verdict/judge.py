@@ -228,11 +228,10 @@ class Judge:
             # The others' waiting follows from the skip, but one of them may still fail.
             if not settled:
                 return None
-            their_own = find_standstill(ranks, self.ledger, held=False)
-            if self._check and (verdict := self._find_deadlock(their_own)):
-                return verdict
-            if self._check and their_own.waits:
-                return None
+            if self._check:
+                their_own = find_standstill(ranks, self.ledger, held=False)
+                if (verdict := self._find_deadlock(their_own)) or their_own.waits:
+                    return verdict  # None until a second probe has found the same waits
             expected = self._failures("xfailed")
             return verdicts.error(ranks, expected, standstill) if expected else Clear()
         verdict = self._find_deadlock(standstill) if self._check else None
