@@ -7,8 +7,6 @@ agree on which views the garbage collector has left alive.
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Protocol
 
 import torch
 
@@ -16,29 +14,9 @@ from shardwise.tensor import torch_private
 from shardwise.tensor.moves import move
 from shardwise.tensor.placements import Placements
 from shardwise.tensor.spec import Spec
-from shardwise.tensor.wrapper import Wrapper, wrap
+from shardwise.tensor.wrapper import Link, Wrapper, Writes, wrap
 
 Involution = Callable[[torch.Tensor], torch.Tensor]
-
-
-@dataclass
-class Writes:
-    """How often a tensor or any of its views has been written to."""
-
-    count: int = 0
-
-
-class Link(Protocol):
-    """What ties a view's memory to its base's, where they are not the same."""
-
-    def pull(self, version: int) -> None:
-        """Catch up with the base. `version` is autograd's count for the tensor being read."""
-
-    def check_writable(self) -> None:
-        """Raise if a write could not be pushed."""
-
-    def push(self) -> None:
-        """Pass a write on to the base."""
 
 
 class Mirror:

@@ -7,8 +7,9 @@ from typing import Any
 
 import torch
 
-from shardwise.tensor import cache, execution, rules
+from shardwise.tensor import execution, keys, rules
 from shardwise.tensor.aliasing import note_write
+from shardwise.tensor.cache import PlanCache
 from shardwise.tensor.grid import Grid
 from shardwise.tensor.plan import OnPieces, OnWholes, Plan
 from shardwise.tensor.planner import make_plan
@@ -25,17 +26,17 @@ def dispatch(
     kwargs: dict[str, Any] | None = None,
 ) -> Any:
     kwargs = kwargs or {}
-    key, tensors, numbers = cache.describe(op, args, kwargs)
+    key, tensors, numbers = keys.describe(op, args, kwargs)
     first: Any = tensors[0]
     if type(first) is not cls:
         first = next(tensor for tensor in tensors if isinstance(tensor, Wrapper))
     grid: Grid = first._spec.grid
-    plans = grid.plans
+    plans: PlanCache[Plan] = grid.plans
     if numbers:
         if (by_type := plans.takes_scalars.get(id(op))) is None:
             by_type = plans.takes_scalars[id(op)] = rules.takes_scalars(op)
         if not by_type:
-            key += map(cache.concrete, numbers)
+            key += map(keys.concrete, numbers)
     plan = plans.entries.get(tuple(key))
     if plan is None:
         plans.misses += 1
@@ -79,7 +80,7 @@ def _is_simple(plan: OnPieces, args: Sequence[Any], tensors: Sequence[torch.Tens
 
 def _distributes(number: Any) -> bool:
     """Whether scaling each addend scales the sum. (5 + 0) / 0 is inf, but 5/0 + 0/0 is nan."""
-    number = cache.concrete(number)
+    number = keys.concrete(number)
     return bool(number != 0 and cmath.isfinite(number))
 
 

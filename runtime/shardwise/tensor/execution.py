@@ -11,7 +11,7 @@ from shardwise.tensor.placements import Placements, reduced
 from shardwise.tensor.plan import OnPieces, OnWholes, Plan
 from shardwise.tensor.rules.call import flat_results, substitute
 from shardwise.tensor.spec import Spec
-from shardwise.tensor.wrapper import Wrapper, wrap
+from shardwise.tensor.wrapper import Link, Wrapper, wrap
 
 Tensors = Sequence[torch.Tensor]
 
@@ -102,7 +102,7 @@ def _moved(piece: torch.Tensor, spec: Spec, target: Placements) -> torch.Tensor:
     return moved if spec.is_expanded else spec.laid_out(moved, copy=False)
 
 
-def _link(tensor: torch.Tensor) -> aliasing.Link | None:
+def _link(tensor: torch.Tensor) -> Link | None:
     return tensor._link if isinstance(tensor, Wrapper) else None
 
 

@@ -47,7 +47,7 @@ class Grid:
             axes.append(Axis(group, position, tuple(where[rank] for rank in members)))
         self.axes = tuple(axes)
         self.device_type = mesh.device_type
-        self.plans = PlanCache()
+        self.plans: PlanCache[Any] = PlanCache()
         self.warned: set[str] = set()
 
     @classmethod

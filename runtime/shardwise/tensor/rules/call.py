@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from shardwise.tensor import torch_private
-from shardwise.tensor.cache import concrete
+from shardwise.tensor.keys import concrete
 from shardwise.tensor.spec import Spec
 from shardwise.tensor.torch_private import Op
 
