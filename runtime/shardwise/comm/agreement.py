@@ -37,7 +37,7 @@ def require_same(value: object, what: str, group: dist.ProcessGroup | None = Non
     """Raise ValueError on every rank unless all pass an equal, picklable value."""
     # Equal digests settle it in one tiny collective. Unequal ones prove nothing, as equal values
     # may pickle differently.
-    digest = int.from_bytes(hashlib.sha256(pickle.dumps(value)).digest()[:7])
+    digest = int.from_bytes(hashlib.sha256(pickle.dumps(value)).digest()[:7], "big")
     bounds = torch.tensor([digest, -digest], device=transport_device(group))
     dist.all_reduce(bounds, dist.ReduceOp.MIN, group=group)
     if not bounds.sum():

@@ -1,7 +1,7 @@
 """Whole gradients that `no_sync` has kept. Each hangs on `.grad`, so `zero_grad` discards it."""
 
 from collections.abc import Callable
-from typing import Any, Self
+from typing import Any
 
 import torch
 from torch import nn
@@ -22,7 +22,7 @@ class IncompleteGrad(torch.Tensor):
     kept: list[torch.Tensor]  # one or none, in a list that aliases share
 
     @classmethod
-    def of(cls, grad: torch.Tensor, kept: list[torch.Tensor]) -> Self:
+    def of(cls, grad: torch.Tensor, kept: list[torch.Tensor]) -> "IncompleteGrad":
         incomplete = grad.as_subclass(cls)
         incomplete.kept = kept
         return incomplete

@@ -1,7 +1,7 @@
 """A device mesh as one rank sees it, and the state that belongs to it."""
 
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any
 
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
@@ -64,7 +64,7 @@ class Grid:
             setattr(mesh, _ATTRIBUTE, grid)
         return grid
 
-    def __deepcopy__(self, memo: dict[int, object]) -> Self:
+    def __deepcopy__(self, memo: dict[int, object]) -> "Grid":
         return self
 
     def __reduce__(self) -> tuple[Any, ...]:

@@ -1,7 +1,7 @@
 """The public tensor, and the ways to make one."""
 
 from collections.abc import Sequence
-from typing import Any, NoReturn, Self
+from typing import Any, NoReturn
 
 import torch
 from torch.distributed.device_mesh import DeviceMesh
@@ -32,7 +32,7 @@ class ShardedTensor(Wrapper):
     __torch_function__ = torch_private.NO_TORCH_FUNCTION
     __torch_dispatch__ = classmethod(dispatch)  # type: ignore[assignment]
 
-    def __new__(cls, *args: Any, **kwargs: Any) -> Self:
+    def __new__(cls, *args: Any, **kwargs: Any) -> "ShardedTensor":
         raise TypeError("Make a ShardedTensor with distribute() or ShardedTensor.from_local().")
 
     @classmethod
@@ -44,14 +44,16 @@ class ShardedTensor(Wrapper):
         placements: Sequence[Placement],
         *,
         shape: Sequence[int] | None = None,
-    ) -> Self:
+    ) -> "ShardedTensor":
         """Join each rank's piece into one tensor. Uneven pieces need the whole `shape`."""
         grid = Grid.of(mesh)
         advice = "Pass the same dtype and placements on every rank, and shape= for uneven shards."
         spec = agreed_spec(grid, lambda: _joined_spec(local, grid, placements, shape), advice)
         local = local.resolve_conj().resolve_neg()
         # Autograd would not notice a write to the one that spoils what it saved of the other.
-        joined: Self = FromLocal.apply(local.clone() if _recorded(local) else local, cls, spec)
+        joined: ShardedTensor = FromLocal.apply(
+            local.clone() if _recorded(local) else local, cls, spec
+        )
         return joined
 
     @property
@@ -71,10 +73,10 @@ class ShardedTensor(Wrapper):
         return self.redistribute(self._spec.replicated).to_local()
 
     @not_compiled
-    def redistribute(self, placements: Sequence[Placement]) -> Self:
+    def redistribute(self, placements: Sequence[Placement]) -> "ShardedTensor":
         """A copy that has other placements on the same mesh."""
         target = _checked(placements, self._spec.grid, self._spec.shape, self.dtype)
-        copy: Self = Redistribute.apply(self, target)
+        copy: ShardedTensor = Redistribute.apply(self, target)
         return copy
 
     @property
@@ -150,7 +152,7 @@ class ShardedTensor(Wrapper):
             tensor._link = aliasing.OutsideGraph()
         return tensor
 
-    def __coerce_tangent_metadata__(self) -> Self:
+    def __coerce_tangent_metadata__(self) -> "ShardedTensor":
         return self.redistribute(reduced(self.placements))
 
     def __coerce_same_metadata_as_tangent__(

@@ -1,12 +1,21 @@
 """Compare sharded tensors with plain ones, which are the oracle."""
 
+import contextlib
 import itertools
 import math
+import warnings
 
 import torch
 from torch.distributed.device_mesh import init_device_mesh
 
 import shardwise as sw
+
+
+@contextlib.contextmanager
+def warnings_as(action):
+    with warnings.catch_warnings():
+        warnings.simplefilter(action)
+        yield
 
 
 def mesh_of(*shape):

@@ -1,7 +1,6 @@
 """Small tensor programs, drawn by Hypothesis, that run on plain and on sharded tensors alike."""
 
 import itertools
-import warnings
 from dataclasses import dataclass
 
 import torch
@@ -9,7 +8,7 @@ import torch.nn.functional as F
 from hypothesis import strategies as st
 
 import shardwise as sw
-from suites.runtime.tensor.oracle import assert_matches, choices, seeded, spread
+from suites.runtime.tensor.oracle import assert_matches, choices, seeded, spread, warnings_as
 
 # A step takes a tensor and a `Run`, from which it gets its options and its other operands.
 STEPS = {
@@ -162,7 +161,7 @@ def valid_steps(program):
 
 def check(program, mesh):
     """Compare every value, after all writes, and every gradient. Say which steps ran."""
-    with warnings.catch_warnings(action="ignore"):
+    with warnings_as("ignore"):
         steps = valid_steps(program)
         plain, sharded = Run(program), Run(program, mesh)
         for index in steps:

@@ -39,8 +39,7 @@ def check_all(drawn, mesh_shape):
         try:
             ran.update(check(program, mesh))
         except Exception as error:
-            error.add_note(f"check({program}, mesh_of{mesh_shape})")
-            raise
+            raise AssertionError(f"check({program}, mesh_of{mesh_shape})") from error
     return ran
 
 

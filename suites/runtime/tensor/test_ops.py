@@ -1,7 +1,5 @@
 """Cases where the obvious way to run an op on pieces gives a wrong result."""
 
-import warnings
-
 import pytest
 import torch
 import torch.nn.functional as F
@@ -16,6 +14,7 @@ from suites.runtime.tensor.oracle import (
     mesh_of,
     seeded,
     spread,
+    warnings_as,
 )
 
 INF = float("inf")
@@ -104,7 +103,7 @@ def test_out_keeps_its_placements(world_size):
         lambda x, out: torch.mul(x, 3, out=out),
         lambda x, out: torch.mm(x, x, out=out),
     ]
-    with warnings.catch_warnings(action="ignore"):
+    with warnings_as("ignore"):
         for call in calls:
             expected = call(whole, torch.empty_like(whole))
             for source in every_placement(2, mesh):
@@ -128,7 +127,7 @@ def test_random_ops_draw_what_rank_zero_would_draw_unsharded(rank, world_size):
         lambda x: torch.nn.init.kaiming_normal_(x.clone()),
         lambda x: torch.multinomial(x, 2),
     ]
-    with warnings.catch_warnings(action="ignore"):
+    with warnings_as("ignore"):
         for placements in every_placement(2, mesh):
             torch.manual_seed(0)
             expected = [draw(whole) for draw in draws]
@@ -158,7 +157,7 @@ def test_ops_with_unusual_outputs_or_hidden_writes(world_size):
     x = sw.distribute(whole, mesh, [sw.Shard(0)])
     plain_stats = [torch.zeros(3).double(), torch.ones(3).double()]
     stats = [sw.distribute(stat, mesh, [sw.Shard(0)]) for stat in plain_stats]
-    with warnings.catch_warnings(action="ignore"):
+    with warnings_as("ignore"):
         for limit in (3, 9):  # one plan, two shapes
             assert_matches(x[x > limit], whole[whole > limit], mesh)
         normal = F.batch_norm(x, *stats, training=True)
@@ -177,7 +176,7 @@ def test_inference_mode_and_autocast(world_size):
         return F.layer_norm(F.linear(x, x[:2]), (2,)).reshape(-1).double()
 
     for mode in (torch.inference_mode, lambda: torch.autocast("cpu")):
-        with mode(), warnings.catch_warnings(action="error"):
+        with mode(), warnings_as("error"):
             assert_matches(layer(x), layer(whole), mesh)
 
 
@@ -196,7 +195,7 @@ def test_attention_and_embedding_under_every_placement(world_size):
         expected.square().sum().backward()
         for placements in every_placement(len(shape), mesh):
             x = spread(plain, mesh, placements)
-            with warnings.catch_warnings(action="error"):
+            with warnings_as("error"):
                 result = function(x)
                 result.square().sum().backward()
             assert_matches(result, expected, mesh)

@@ -1,7 +1,6 @@
 """A tensor-parallel transformer block, and torch's optimisers, train as the unsharded ones do."""
 
 import copy
-import warnings
 
 import pytest
 import torch
@@ -11,7 +10,14 @@ from torch import nn
 
 import rankwise
 import shardwise as sw
-from suites.runtime.tensor.oracle import assert_matches, every_placement, mesh_of, seeded, spread
+from suites.runtime.tensor.oracle import (
+    assert_matches,
+    every_placement,
+    mesh_of,
+    seeded,
+    spread,
+    warnings_as,
+)
 
 WIDTH, HEADS = 8, 4
 
@@ -63,7 +69,7 @@ def assert_trains_alike(mesh, batch_placements, **options):
         batch, losses = seeded(2, 3, WIDTH, seed=step), []
         batches = [batch, sw.distribute(batch, mesh, batch_placements)]
         for model, optimiser, x in zip((plain, parallel), optimisers, batches, strict=True):
-            with warnings.catch_warnings(action="error"):  # every op has a rule
+            with warnings_as("error"):  # every op has a rule
                 optimiser.zero_grad()
                 losses.append(F.mse_loss(model(x), x.sin()))
                 losses[-1].backward()
@@ -131,7 +137,7 @@ def test_optimisers_take_gradients_of_any_placement(world_size, way):
             for plain, sharded, (_, placements) in zip(plains, shardeds, pairs, strict=True):
                 plain.grad = plain.detach().sin()
                 sharded.grad = spread(plain.grad, mesh, placements)
-            with warnings.catch_warnings(action="error"):
+            with warnings_as("error"):
                 for optimiser in optimisers:
                     optimiser.step()
         for plain, sharded, (placements, _) in zip(plains, shardeds, pairs, strict=True):
