@@ -16,6 +16,7 @@ from xml.etree import ElementTree
 import pytest
 import torch.distributed as dist
 
+from rankwise.backends import GLOO, NCCL
 from rankwise.devices import leases
 from rankwise.devices.gpus import Gpu
 from rankwise.launch.attached import gpu_plan, meeting, orders
@@ -386,7 +387,7 @@ def gpus_of(seat, count):
 
 def test_local_rank_picks_the_gpu_and_one_process_leases_for_each_machine():
     job = seats("y", "y", "x", "x")
-    chosen = gpu_plan.choose_gpus(Layout(4, "nccl", "cuda"), {s: gpus_of(s, 3) for s in job})
+    chosen = gpu_plan.choose_gpus(Layout(4, NCCL, "cuda"), {s: gpus_of(s, 3) for s in job})
     assert [gpu.name for gpu in chosen.values()] == ["y0", "y1", "x0", "x1"]
     assert gpu_plan.leases_for(chosen) == [
         (2, (Gpu(0, "x0"), Gpu(1, "x1"))),
@@ -396,13 +397,13 @@ def test_local_rank_picks_the_gpu_and_one_process_leases_for_each_machine():
 
 def test_gloo_ranks_share_a_gpu_and_nccl_ranks_never_do():
     one_each = {seat: gpus_of(seat, 1) for seat in seats("x", "x")}
-    shared = gpu_plan.choose_gpus(Layout(2, "gloo", "cuda"), one_each)
+    shared = gpu_plan.choose_gpus(Layout(2, GLOO, "cuda"), one_each)
     assert gpu_plan.leases_for(shared) == [(0, (Gpu(0, "x0"),))]
     with pytest.raises(TooFewGpus, match=r"needs 2 GPUs on x .* rank 1 can see 1"):
-        gpu_plan.choose_gpus(Layout(2, "nccl", "cuda"), one_each)
+        gpu_plan.choose_gpus(Layout(2, NCCL, "cuda"), one_each)
     two_nodes = {seat._replace(local_rank=0): gpus for seat, gpus in one_each.items()}
     with pytest.raises(TooFewGpus, match="gives ranks 0 and 1 the same one"):
-        gpu_plan.choose_gpus(Layout(2, "nccl", "cuda"), two_nodes)
+        gpu_plan.choose_gpus(Layout(2, NCCL, "cuda"), two_nodes)
 
 
 def test_a_relay_waits_for_its_gpus_without_blocking_and_frees_them(tmp_path, monkeypatch):

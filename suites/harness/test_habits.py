@@ -43,7 +43,7 @@ def test_xdist_and_reused_ranks_change_no_outcome(habits, tmp_path_factory):
 
 def test_clean_interpreters_change_no_outcome(habits, tmp_path):
     (tmp_path / "conftest.py").write_text(
-        "from rankwise.launch import forking\nforking.obstacle = lambda: 'this test says so'\n"
+        "from rankwise.launch import forking\nforking.why_not_forked = lambda: 'this test says so'\n"
         "import threading, time\n"
         "threading.Thread(target=lambda: time.sleep(600), daemon=True).start()\n"
     )

@@ -11,9 +11,9 @@ from rankwise.verdict.events import (
     Exited,
     Fenced,
     Finished,
-    Line,
     PhaseEnded,
     Received,
+    SourceLine,
     Status,
     Withdrawn,
 )
@@ -22,7 +22,7 @@ from rankwise.verdict.judge import Clear, Judge
 from rankwise.verdict.signature import Group, Signature, Spec
 from rankwise.verdict.text import spans
 
-SITE = Line("train.py", 41, "step", "dist.all_reduce(loss)")
+SITE = SourceLine("train.py", 41, "step", "dist.all_reduce(loss)")
 FOUR = (Spec("float32", (4,)),)
 
 

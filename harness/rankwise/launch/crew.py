@@ -114,15 +114,17 @@ class LocalCrew:
         gpus = tuple(gpu.index for gpu in self.lease.gpus) if self.lease else ()
         loopback = dict.fromkeys(("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"), _LOOPBACK)
         environment = {**(environment or {}), **loopback}
-        if self.layout.backend == "threads":
-            self.add_host(Placement(self.layout, None, None, gpus, environment), command, preload)
+        if self.layout.backend.shares_process:
+            self.add_process(
+                Placement(self.layout, None, None, gpus, environment), command, preload
+            )
             return
         with socket.create_server(("127.0.0.1", 0), backlog=self.layout.size + 16) as listener:
             for rank in range(self.layout.size):
                 placement = Placement(self.layout, rank, listener.getsockname(), gpus, environment)
-                self.add_host(placement, command, preload, None if rank else listener)
+                self.add_process(placement, command, preload, None if rank else listener)
 
-    def add_host(
+    def add_process(
         self,
         placement: Placement,
         command: Sequence[str],

@@ -36,7 +36,7 @@ def park_openmp() -> None:
                 pause(_OMP_PAUSE_SOFT)
 
 
-def obstacle() -> str:
+def why_not_forked() -> str:
     """Why ranks forked from this process could not use torch; empty if they can."""
     if not _LINUX:
         return f"forking is unsafe on {sys.platform}"

@@ -14,14 +14,14 @@ class TooFewGpus(RuntimeError):
 
 
 def uses_gpus(layout: Layout) -> bool:
-    return layout.backend == "nccl" or layout.device == "cuda"
+    return layout.backend.needs_own_gpus or layout.device == "cuda"
 
 
 def lease_gpus(layout: Layout) -> Lease | None:
     """Wait for a GPU for each NCCL rank, or for as many as the other backends' ranks can share."""
     if not uses_gpus(layout):
         return None
-    gpus, exclusive = visible_gpus(), layout.backend == "nccl"
+    gpus, exclusive = visible_gpus(), layout.backend.needs_own_gpus
     needed = layout.size if exclusive else 1
     if len(gpus) < needed:
         raise TooFewGpus(
@@ -36,9 +36,9 @@ class Launcher:
         self._replace, self._template = replace, first
 
     @property
-    def obstacle(self) -> str:
+    def why_not_forked(self) -> str:
         """Why ranks are clean interpreters; empty if they are forked."""
-        return self._template.obstacle if self._template else ""
+        return self._template.why_not_forked if self._template else ""
 
     @property
     def template(self) -> Template:
@@ -47,7 +47,7 @@ class Launcher:
         self._template = self._template or self._replace()
         return self._template
 
-    def hire(
+    def start_crew(
         self,
         layout: Layout,
         command: Sequence[str],

@@ -14,7 +14,7 @@ import cloudpickle
 from rankwise.launch import pickling, settings, snapshots
 from rankwise.launch.failure import RankFailure
 from rankwise.launch.forking import python_command
-from rankwise.launch.function_host import Invocation, Setting
+from rankwise.launch.function_runner import Invocation, Setting
 from rankwise.launch.launcher import Launcher
 from rankwise.launch.output import Live
 from rankwise.launch.supervisor import Supervisor
@@ -47,9 +47,9 @@ def run(
         raise TypeError(f"{fn!r} cannot be called. Pass the function, then its arguments.")
     if not isinstance(seed, int):
         raise settings.SettingError(f"{seed!r} is not a seed. Use a whole number.")
-    backend = settings.read_name(backend, "backend", settings.BACKENDS)
-    wishes = settings.read_wishes([ranks], {"device": device, "check": check})
-    layout = Layout(wishes.sizes[0], backend, settings.resolve_device(wishes.device, backend))
+    chosen = settings.read_backend(backend)
+    request = settings.read_request([ranks], {"device": device, "check": check})
+    layout = Layout(request.sizes[0], chosen, settings.resolve_device(request.device, chosen))
     ends = call_on_ranks(fn, args, layout, settings.read_timeout(timeout), seed, check)
     return [pickle.loads(end.payload) for end in ends if isinstance(end.payload, bytes)]
 
@@ -71,7 +71,7 @@ def call_on_ranks(
     setting = _setting_for(case or fn)
     with _OwnTemplate.of_this_process() as own:
         launcher = own.launcher_for(setting)
-        crew = launcher.hire(layout, own.command, own.environment_changes(), setting)
+        crew = launcher.start_crew(layout, own.command, own.environment_changes(), setting)
         try:
             job = Job(Invocation(setting, pickled), seed)
             supervisor = Supervisor(crew, job, timeout, check, Live())
@@ -82,7 +82,7 @@ def call_on_ranks(
             supervisor.output.take()
         finally:
             crew.end()
-        own.mention(launcher.obstacle)
+        own.mention(launcher.why_not_forked)
     seen = [(rank, said) for rank, said in supervisor.remarks if isinstance(said, Snapshot)]
     complaints = [snapshots.keep(snapshot, f"at {layout.size} ranks") for _, snapshot in seen]
     if verdict := ruling if isinstance(ruling, Verdict) else snapshots.ranks_disagree(seen):
@@ -108,7 +108,7 @@ class _OwnTemplate:
     _by_pid: dict[int, "_OwnTemplate"] = {}  # noqa: RUF012 - a forked child must get its own
 
     def __init__(self) -> None:
-        self.command = python_command("rankwise.launch.function_host")
+        self.command = python_command("rankwise.launch.function_runner")
         self._launcher = Launcher(self._spawn)
         self._lock = threading.Lock()
         self._environment: dict[str, str] = {}
@@ -141,10 +141,13 @@ class _OwnTemplate:
         names = {name for name, _ in os.environ.items() ^ self._environment.items()}
         return {name: os.environ.get(name) for name in names}
 
-    def mention(self, obstacle: str) -> None:
-        if obstacle and not self._mentioned:
+    def mention(self, why_not_forked: str) -> None:
+        if why_not_forked and not self._mentioned:
             self._mentioned = True
-            print(f"rankwise: ranks start as clean interpreters, as {obstacle}.", file=sys.stderr)
+            print(
+                f"rankwise: ranks start as clean interpreters, as {why_not_forked}.",
+                file=sys.stderr,
+            )
 
     def _spawn(self) -> Template:
         self._environment = dict(os.environ)

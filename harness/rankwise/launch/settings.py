@@ -5,7 +5,8 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, fields
 from numbers import Integral, Real
 
-BACKENDS = ("gloo", "threads", "nccl")
+from rankwise.backends import BACKENDS, Backend
+
 DEVICES = ("cpu", "sim", "cuda")
 DEFAULT_TIMEOUT = 300.0
 MOST_PROCESSES = 64
@@ -17,28 +18,28 @@ class SettingError(ValueError):
 
 
 @dataclass(frozen=True)
-class Wishes:
+class RankRequest:
     """The marker's arguments, checked. None leaves the choice to the run's options."""
 
     sizes: tuple[int, ...] = (2,)
-    backend: tuple[str, ...] | None = None
+    backend: tuple[Backend, ...] | None = None
     device: str | None = None
     timeout: float | None = None
     only: bool = False
     check: bool = True
 
 
-KEYWORDS = tuple(field.name for field in fields(Wishes) if field.name != "sizes")
+KEYWORDS = tuple(field.name for field in fields(RankRequest) if field.name != "sizes")
 
 
-def read_wishes(sizes: Iterable[object], keywords: Mapping[str, object]) -> Wishes:
+def read_request(sizes: Iterable[object], keywords: Mapping[str, object]) -> RankRequest:
     if unknown := [name for name in keywords if name not in KEYWORDS]:
         raise SettingError(
             f"there is no keyword {unknown[0]!r}. Give rank counts by position, as in ranks(1, 2), "
             f"and any of {', '.join(KEYWORDS)} by name."
         )
     backend, device, timeout = (keywords.get(name) for name in ("backend", "device", "timeout"))
-    return Wishes(
+    return RankRequest(
         tuple(dict.fromkeys(map(read_size, sizes))) or (2,),
         None if backend is None else read_backends(backend),
         None if device is None else read_name(device, "device", (*DEVICES, "accelerator")),
@@ -62,11 +63,17 @@ def read_size(size: object) -> int:
     raise SettingError(f"{size!r} is not a rank count. {fix}")
 
 
-def read_backends(backends: object) -> tuple[str, ...]:
+def read_backends(backends: object) -> tuple[Backend, ...]:
     names = backends.split(",") if isinstance(backends, str) else backends
     if not isinstance(names, list | tuple) or not names:
-        raise SettingError(f"{backends!r} names no backend. Use {_either(BACKENDS)}, or a list.")
-    return tuple(dict.fromkeys(read_name(name, "backend", BACKENDS) for name in names))
+        raise SettingError(
+            f"{backends!r} names no backend. Use {_either(tuple(BACKENDS))}, or a list."
+        )
+    return tuple(dict.fromkeys(map(read_backend, names)))
+
+
+def read_backend(name: object) -> Backend:
+    return BACKENDS[read_name(name, "backend", tuple(BACKENDS))]
 
 
 def read_name(given: object, what: str, choices: tuple[str, ...]) -> str:
@@ -91,23 +98,23 @@ def read_flag(value: object, name: str) -> bool:
 
 
 def check_limit(
-    size: int, backend: str, processes: int = MOST_PROCESSES, threads: int = MOST_THREADS
+    size: int, backend: Backend, processes: int = MOST_PROCESSES, threads: int = MOST_THREADS
 ) -> None:
-    if backend == "threads" and size > threads:
+    if backend.shares_process and size > threads:
         raise SettingError(
             f"{size} thread ranks are more than the limit of {threads}. "
             "For ranked tests under pytest, the ini key rank_max_threads raises it."
         )
-    if backend != "threads" and size > processes:
+    if not backend.shares_process and size > processes:
         raise SettingError(
             f"{size} process ranks are more than the limit of {processes}. Use the threads "
             "backend. For ranked tests under pytest, the ini key rank_max_processes raises it."
         )
 
 
-def resolve_device(wish: str | None, backend: str, option: str | None = None) -> str:
+def resolve_device(wish: str | None, backend: Backend, option: str | None = None) -> str:
     """The device of a test that asks for `wish`, in a run whose `--rank-device` is `option`."""
-    usual = option or ("cuda" if backend == "nccl" else "cpu")
+    usual = option or ("cuda" if backend.needs_own_gpus else "cpu")
     if wish == "accelerator":
         return "cuda" if usual == "cuda" else "sim"
     return wish or usual

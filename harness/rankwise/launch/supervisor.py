@@ -157,7 +157,7 @@ class Supervisor:
             return False
         patience, layout = _PATIENCE[trouble], self.crew.layout
         # Thread ranks take turns, and say when none can go on.
-        if layout.backend == "threads" and not self.judge.all_disputants_arrived:
+        if layout.backend.shares_process and not self.judge.all_disputants_arrived:
             patience = _PATIENCE[Trouble.ERROR] + 0.05 * layout.size
         if self.judge.doubtful:
             patience = max(patience, _SECONDS_TO_REFUSE)

@@ -13,7 +13,7 @@ from contextlib import suppress
 from typing import Self
 
 from rankwise.launch import forking
-from rankwise.launch.nursery import LENGTH, Ended, Signal, Start, Started, serve_as
+from rankwise.launch.fork_server import LENGTH, Ended, Signal, Start, Started, serve_as
 from rankwise.rank.channel import Channel
 from rankwise.rank.context import Runner
 
@@ -25,7 +25,7 @@ class Template:
         self, control: socket.socket, pid: int, process: subprocess.Popen[bytes] | None = None
     ) -> None:
         self.pid = pid
-        self.obstacle = ""  # why its hosts are clean interpreters, once it has started one
+        self.why_not_forked = ""  # why its hosts are clean interpreters, once it has started one
         self._channel, self._process = Channel(control), process
         self._serials = itertools.count()
         self._pids: dict[int, int] = {}  # of the hosts that have not ended, by serial
@@ -110,8 +110,8 @@ class Template:
         while messages := self._channel.read():
             for message in messages:
                 match message:
-                    case Started(serial, pid, obstacle):
-                        self._pids[serial], self.obstacle = pid, obstacle
+                    case Started(serial, pid, why_not_forked):
+                        self._pids[serial], self.why_not_forked = pid, why_not_forked
                     case Ended(serial, status):
                         del self._pids[serial]
                         self._statuses[serial] = status

@@ -10,9 +10,10 @@ from typing import TYPE_CHECKING, Any
 
 import expecttest
 
+from rankwise.backends import DEFAULT_BACKEND, Backend
 from rankwise.launch import settings
 from rankwise.launch.failure import RankFailure
-from rankwise.launch.function_host import Ending, refuse_unrun
+from rankwise.launch.function_runner import Ending, refuse_unrun
 from rankwise.launch.launcher import TooFewGpus
 from rankwise.launch.run import call_on_ranks
 from rankwise.launch.tear_down import nothing, postpone, standing_in
@@ -94,7 +95,7 @@ class RankTestCase(expecttest.TestCase):
             return super().run(result)
 
 
-def wishes_of(cls: type[RankTestCase]) -> settings.Wishes:
+def request_of(cls: type[RankTestCase]) -> settings.RankRequest:
     """The class's attributes, checked. Of `ranks` and `world_size`, the nearer one counts."""
     sizes: Any = None
     for base in cls.__mro__:
@@ -105,7 +106,7 @@ def wishes_of(cls: type[RankTestCase]) -> settings.Wishes:
     if not isinstance(sizes, list | tuple | range):
         sizes = [] if sizes is None else [sizes]
     instance = cls("runTest")
-    return settings.read_wishes(sizes, {key: _setting(instance, key) for key in settings.KEYWORDS})
+    return settings.read_request(sizes, {key: _setting(instance, key) for key in settings.KEYWORDS})
 
 
 def _setting(case: RankTestCase, name: str) -> object:
@@ -140,14 +141,14 @@ def _expects_failure(case: unittest.TestCase, method: object) -> bool:
 
 def _run_under_unittest(case: RankTestCase, name: str, expecting_failure: bool) -> None:
     cls = type(case)
-    wishes = wishes_of(cls)
-    timeout = wishes.timeout or settings.DEFAULT_TIMEOUT
+    request = request_of(cls)
+    timeout = request.timeout or settings.DEFAULT_TIMEOUT
 
-    def run_at(backend: str, size: int) -> None:
-        layout = Layout(size, backend, settings.resolve_device(wishes.device, backend))
+    def run_at(backend: Backend, size: int) -> None:
+        layout = Layout(size, backend, settings.resolve_device(request.device, backend))
         try:
             ends = call_on_ranks(
-                _run_in_rank, (cls, name), layout, timeout, 0, wishes.check, case=cls
+                _run_in_rank, (cls, name), layout, timeout, 0, request.check, case=cls
             )
         except TooFewGpus as error:
             raise unittest.SkipTest(str(error)) from None
@@ -159,7 +160,8 @@ def _run_under_unittest(case: RankTestCase, name: str, expecting_failure: bool) 
             if end.outcome == "skipped":
                 raise unittest.SkipTest(end.summary)
 
-    layouts = [(backend, size) for backend in wishes.backend or ["gloo"] for size in wishes.sizes]
+    backends = request.backend or [DEFAULT_BACKEND]
+    layouts = [(backend, size) for backend in backends for size in request.sizes]
     if expecting_failure:  # at every size: a subtest's failure would excuse the others
         for backend, size in layouts[:-1]:
             with suppress(case.failureException):

@@ -23,7 +23,7 @@ def pytest_configure(config: pytest.Config) -> None:
         "run the test on this many torch.distributed ranks, once for each size and backend.",
     )
     chosen = config.stash[options.KEY] = options.read(config)
-    if chosen.device == "cuda" or "nccl" in chosen.default_backends:
+    if chosen.device == "cuda" or any(each.needs_own_gpus for each in chosen.default_backends):
         # Else a `skipif(not torch.cuda.is_available())` starts CUDA, and nothing can be forked.
         os.environ.setdefault("PYTORCH_NVML_BASED_CUDA_CHECK", "1")
     config.pluginmanager.register(collection, "rankwise-collection")

@@ -8,8 +8,9 @@ from typing import Any, NoReturn
 
 import pytest
 
+from rankwise.backends import Backend
 from rankwise.launch import settings
-from rankwise.launch.settings import SettingError, Wishes
+from rankwise.launch.settings import RankRequest, SettingError
 from rankwise.plugin import options, pytest_internals
 from rankwise.plugin.pytest_internals import TestCaseFunction, UnitTestCase
 
@@ -21,7 +22,7 @@ class Plan:
     """How one item runs."""
 
     size: int
-    backend: str
+    backend: Backend
     device: str
     timeout: float
     check: bool
@@ -39,24 +40,26 @@ def plan_of(item: pytest.Item) -> Plan | None:
     return plan if isinstance(plan, Plan) else None
 
 
-def plans_for(wishes: Wishes, config: pytest.Config) -> list[Plan]:
+def plans_for(request: RankRequest, config: pytest.Config) -> list[Plan]:
     """At least one plan: with no size or backend left, one that is then deselected."""
     chosen = config.stash[options.KEY]
-    sizes = chosen.sizes or wishes.sizes
-    if wishes.only:
-        sizes = tuple(size for size in sizes if size in wishes.sizes)
+    sizes = chosen.sizes or request.sizes
+    if request.only:
+        sizes = tuple(size for size in sizes if size in request.sizes)
     backends = chosen.default_backends
-    if wishes.backend:
-        backends = tuple(b for b in wishes.backend if b in (chosen.backends or wishes.backend))
+    if request.backend:
+        backends = tuple(b for b in request.backend if b in (chosen.backends or request.backend))
 
-    def plan(backend: str, size: int, selected: bool = True) -> Plan:
+    def plan(backend: Backend, size: int, selected: bool = True) -> Plan:
         if selected:
             settings.check_limit(size, backend, chosen.most_processes, chosen.most_threads)
-        device = settings.resolve_device(wishes.device, backend, chosen.device)
-        return Plan(size, backend, device, wishes.timeout or chosen.timeout, wishes.check, selected)
+        device = settings.resolve_device(request.device, backend, chosen.device)
+        return Plan(
+            size, backend, device, request.timeout or chosen.timeout, request.check, selected
+        )
 
     plans = [plan(backend, size) for backend in backends for size in sizes]
-    return plans or [plan((wishes.backend or backends)[0], wishes.sizes[0], selected=False)]
+    return plans or [plan((request.backend or backends)[0], request.sizes[0], selected=False)]
 
 
 @pytest.hookimpl(trylast=True)
@@ -71,7 +74,7 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
             "rankwise. Rename the parameter (to lora_rank, say); give sizes in ranks(1, 2)."
         )
     try:
-        plans = plans_for(settings.read_wishes(marker.args, marker.kwargs), metafunc.config)
+        plans = plans_for(settings.read_request(marker.args, marker.kwargs), metafunc.config)
     except SettingError as error:
         given = [*map(repr, marker.args), *(f"{k}={v!r}" for k, v in marker.kwargs.items())]
         problem = f"{name}: @pytest.mark.ranks({', '.join(given)}): {error}"
@@ -140,15 +143,15 @@ class RankedCase(UnitTestCase):
     def collect(self) -> Iterable[pytest.Item | pytest.Collector]:
         methods = [item.name for item in super().collect()]
         try:
-            plans = plans_for(self.wishes(), self.config) if methods else []
+            plans = plans_for(self.request(), self.config) if methods else []
         except SettingError as error:
             raise self.CollectError(f"{self.name}: {error}") from None
         return list(self._items(methods, plans))
 
-    def wishes(self) -> Wishes:
-        from rankwise.launch.testcase import wishes_of
+    def request(self) -> RankRequest:
+        from rankwise.launch.testcase import request_of
 
-        return wishes_of(self.obj)
+        return request_of(self.obj)
 
     def _items(self, methods: list[str], plans: list[Plan]) -> Iterator[pytest.Item]:
         for method in methods:

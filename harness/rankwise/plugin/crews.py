@@ -25,10 +25,10 @@ class Source(Protocol):
 
     no_shared_folder: str  # why its ranks cannot share a folder; empty if they can
 
-    def hire(self, layout: Layout, item: pytest.Item) -> Crew: ...
+    def start_crew(self, layout: Layout, item: pytest.Item) -> Crew: ...
 
     @property
-    def obstacle(self) -> str:
+    def why_not_forked(self) -> str:
         """Why ranks are clean interpreters; empty if they are forked."""
 
     def close(self) -> None: ...
@@ -45,12 +45,12 @@ class LocalSource:
             lambda: Template.spawn(command, env=environment), Template.fork(ItemRunner(session))
         )
 
-    def hire(self, layout: Layout, item: pytest.Item) -> Crew:
-        return self.launcher.hire(layout, clean_command(self._config, item.path))
+    def start_crew(self, layout: Layout, item: pytest.Item) -> Crew:
+        return self.launcher.start_crew(layout, clean_command(self._config, item.path))
 
     @property
-    def obstacle(self) -> str:
-        return self.launcher.obstacle
+    def why_not_forked(self) -> str:
+        return self.launcher.why_not_forked
 
     def close(self) -> None:
         self.launcher.close()
@@ -79,7 +79,7 @@ class Crews:
             if stale or not hire.crew.intact:
                 self.dismiss(hire, None)
                 hire = None
-        hire = hire or Hire(self.source.hire(layout, item))
+        hire = hire or Hire(self.source.start_crew(layout, item))
         hire.values.update(wide)
         return hire
 
@@ -125,9 +125,9 @@ class Crews:
             return True
         layout, plan = hire.crew.layout, plan_of(nextitem)
         wanted = plan is not None and (plan.size, plan.backend, plan.device) == layout[:3]
-        if self.source.obstacle and not any(isinstance(node, pytest.File) for node in scopes):
+        if self.source.why_not_forked and not any(isinstance(node, pytest.File) for node in scopes):
             return True  # a clean interpreter has collected only the file that is now over
-        crowded = sum(each.size for each in self._idle if each.backend != "threads")
+        crowded = sum(each.size for each in self._idle if not each.backend.shares_process)
         return not wanted and (uses_gpus(layout) or crowded > self._options.most_processes)
 
     def _leave_scopes(

@@ -62,7 +62,7 @@ class ItemRunner:
                 "pytest_exception_interact": _note_error,
             },
         )
-        if layout.backend != "threads":
+        if not layout.backend.shares_process:
             return []
         from rankwise.plugin.thread_state import ThreadState
 

@@ -7,6 +7,7 @@ from typing import NamedTuple, TypeVar
 
 import pytest
 
+from rankwise.backends import DEFAULT_BACKEND, THREADS, Backend
 from rankwise.launch import settings
 from rankwise.launch.settings import SettingError
 from rankwise.plugin.pytest_internals import raw_ini
@@ -35,8 +36,8 @@ _SWITCHES = {
 
 class Options(NamedTuple):
     sizes: tuple[int, ...] | None
-    backends: tuple[str, ...] | None  # from the command line, which also picks among a marker's
-    default_backends: tuple[str, ...]  # for tests that name none
+    backends: tuple[Backend, ...] | None  # from the command line, which also picks among a marker's
+    default_backends: tuple[Backend, ...]  # for tests that name none
     device: str | None
     timeout: float
     seed: int
@@ -96,7 +97,7 @@ def read(config: pytest.Config) -> Options:
 
     def check_limit(size: int) -> None:
         # With no backend named, the size may be meant for tests that are marked for threads.
-        for backend in named or ["threads" if threads > processes else "gloo"]:
+        for backend in named or [THREADS if threads > processes else DEFAULT_BACKEND]:
             settings.check_limit(size, backend, processes, threads)
 
     from_ini = config.getoption("rank_trace") is None and config.inipath
@@ -104,7 +105,7 @@ def read(config: pytest.Config) -> Options:
     return Options(
         sizes=value("ranks", lambda text: _sizes(text, check_limit)),
         backends=named,
-        default_backends=backends or ("gloo",),
+        default_backends=backends or (DEFAULT_BACKEND,),
         device=value("rank_device", lambda t: settings.read_name(t, "device", settings.DEVICES)),
         timeout=value("rank_timeout", _seconds) or settings.DEFAULT_TIMEOUT,
         seed=value("rank_seed", _seed) or 0,

@@ -56,7 +56,7 @@ class RankedRun:
         self.supervisor, self.findings = None, {}
         merging.forget_failure(self.item)
         values, wide = once.set_up(self.item)
-        schedules = self._options.schedules if self.plan.backend == "threads" else 1
+        schedules = self._options.schedules if self.plan.backend.shares_process else 1
         for self._seed in range(self._options.seed, last := self._options.seed + schedules):  # noqa: B020
             supervisor = self._start(values, wide)
             if self._seed == last - 1:
@@ -220,7 +220,7 @@ class RankedRun:
                 f"These ranks were reused, after {count} earlier test{'s' * (count > 1)}. If the "
                 "test passes by itself, one of those left something behind."
             )
-        if self.plan.backend == "threads" and self._options.schedules > 1:
+        if self.plan.backend.shares_process and self._options.schedules > 1:
             tried = self._seed - self._options.seed + 1
             notes.append(f"This was schedule {tried} of {self._options.schedules}.")
         return " ".join(notes)

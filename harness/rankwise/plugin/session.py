@@ -123,8 +123,8 @@ class RankedSession:
             pytest_internals.forget_xfail(item)
         head, _, tail = item.nodeid.rpartition(run.plan.id)
         vars(report)["rank_cell"] = f"{head}{run.plan.backend}{tail}", run.plan.size
-        if obstacle := self.crews.source.obstacle:
-            notice = f"ranks started as clean interpreters, which is slower, as {obstacle}."
+        if why_not_forked := self.crews.source.why_not_forked:
+            notice = f"ranks started as clean interpreters, which is slower, as {why_not_forked}."
             vars(report)["rank_notices"] = [notice]
         return report
 

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from rankwise.rank.observer import Observer
 
 
-class Line(Protocol):
+class SupervisorLink(Protocol):
     """A rank's line to its supervisor."""
 
     def send(self, message: Message) -> None: ...
@@ -36,7 +36,7 @@ class Rank:
         device: "torch.device",
         observer: "Observer",
         account: "Account",
-        line: Line,
+        line: SupervisorLink,
     ) -> None:
         self.number, self.layout, self.device = number, layout, device
         self.observer, self.account, self._line = observer, account, line

@@ -11,7 +11,7 @@ from enum import Enum, auto
 from functools import cache, lru_cache
 from types import CodeType, FrameType
 
-from rankwise.verdict.events import Line, Stack
+from rankwise.verdict.events import SourceLine, Stack
 
 _OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _STDLIB = os.path.dirname(sysconfig.__file__).removesuffix(f"{os.sep}sysconfig") + os.sep
@@ -37,7 +37,7 @@ class Origin(Enum):
 def origin(file: str) -> Origin:
     if file.startswith(_OURS):
         inside = file.removeprefix(_OURS)
-        calls_tests = inside.startswith(("plugin/", "launch/")) or inside == "rank/host.py"
+        calls_tests = inside.startswith(("plugin/", "launch/")) or inside == "rank/process.py"
         return Origin.ENTRY if calls_tests else Origin.OURS
     if file.endswith(("/distributed/distributed_c10d.py", "/distributed/c10d_logger.py")):
         return Origin.C10D
@@ -100,15 +100,15 @@ def find_site(caller: FrameType) -> tuple[Place, bool]:
 
 
 @lru_cache(maxsize=4096)
-def line_at(place: Place) -> Line:
+def line_at(place: Place) -> SourceLine:
     file, number, function = place
     path = _INSTALLED.sub("", file).removeprefix(_START).removeprefix(_STDLIB)
-    return Line(path, number, function, linecache.getline(file, number).strip())
+    return SourceLine(path, number, function, linecache.getline(file, number).strip())
 
 
 def stack_of(places: Iterable[Place]) -> Stack:
     """The test's part of a stack that is given innermost first."""
-    lines: list[Line] = []
+    lines: list[SourceLine] = []
     for place in places:
         kind = origin(place[0])
         if kind is Origin.ENTRY and (lines or place[0].startswith(_OURS)):

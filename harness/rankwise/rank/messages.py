@@ -6,6 +6,7 @@ A host is a process that runs ranks: one, or all of them as threads.
 from collections.abc import Mapping
 from typing import NamedTuple
 
+from rankwise.backends import Backend
 from rankwise.verdict.events import Event
 
 
@@ -13,7 +14,7 @@ class Layout(NamedTuple):
     """The kind of ranks that a test runs on."""
 
     size: int
-    backend: str
+    backend: Backend
     device: str
     grouped: bool = True  # False for tests that make the default group themselves
 

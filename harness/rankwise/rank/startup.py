@@ -16,9 +16,9 @@ from rankwise.rank import stdio, torch_internals
 from rankwise.rank.c10d_ops import READERS
 from rankwise.rank.channel import Channel
 from rankwise.rank.context import Runner
-from rankwise.rank.host import Host
 from rankwise.rank.messages import Placement
-from rankwise.rank.thread_host import ThreadHost
+from rankwise.rank.process import RankProcess
+from rankwise.rank.thread_process import ThreadRanksProcess
 
 
 def warm_up(runner: Runner) -> None:
@@ -37,7 +37,7 @@ def warm_up(runner: Runner) -> None:
     gc.freeze()
 
 
-def become_host(runner: Runner, fds: Sequence[int]) -> NoReturn:
+def become_rank_process(runner: Runner, fds: Sequence[int]) -> NoReturn:
     """Serve the supervisor: `fds` are its socket, the pipe for stacks, and the store's, if any."""
     try:
         for fd in fds:
@@ -48,7 +48,9 @@ def become_host(runner: Runner, fds: Sequence[int]) -> NoReturn:
         threads = placement.rank is None
         stdio.dump_stack_on_death(fds[1], all_threads=not threads)
         listener = socket.socket(fileno=fds[2]) if fds[2:] else None
-        (ThreadHost if threads else Host)(channel, placement, runner, listener).serve()
+        (ThreadRanksProcess if threads else RankProcess)(
+            channel, placement, runner, listener
+        ).serve()
     except BaseException:
         traceback.print_exc()
     os._exit(1)

@@ -66,15 +66,17 @@ def join_group(placement: Placement, rank: int, listener: socket.socket | None) 
         wait_for_workers=False,
         master_listen_fd=listener.detach() if listener else None,
     )
-    nccl = placement.layout.backend == "nccl"
-    carriers = "cpu:gloo,cuda:nccl" + ",sim:gloo" * (placement.layout.device == "sim")
+    backend = placement.layout.backend
+    carriers = backend.torch_name
+    if ":" in carriers and placement.layout.device == "sim":
+        carriers += ",sim:gloo"
     dist.init_process_group(
-        carriers if nccl else "gloo",
+        carriers,
         store=store,
         rank=rank,
         world_size=size,
         timeout=_NEVER,
-        device_id=torch.device("cuda", gpu_of(placement, rank)) if nccl else None,
+        device_id=torch.device("cuda", gpu_of(placement, rank)) if backend.needs_own_gpus else None,
     )
 
 

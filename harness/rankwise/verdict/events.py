@@ -8,7 +8,7 @@ Phase = Literal["setup", "call", "teardown"]
 PHASES: tuple[Phase, ...] = ("setup", "call", "teardown")
 
 
-class Line(NamedTuple):
+class SourceLine(NamedTuple):
     """A line of source, with its path shortened for reading."""
 
     path: str
@@ -21,7 +21,7 @@ class Line(NamedTuple):
         return f"{self.path}:{self.number}"
 
 
-Stack = tuple[Line, ...]  # outermost first
+Stack = tuple[SourceLine, ...]  # outermost first
 
 
 class Entered(NamedTuple):
@@ -29,7 +29,7 @@ class Entered(NamedTuple):
 
     group: Group
     signature: Signature
-    site: Line
+    site: SourceLine
     handling: str = ""  # the traceback of the exception that the rank was handling, if any
     stream: int | None = None  # the CUDA stream, if it is NCCL's and so does not block the rank
 

@@ -3,7 +3,7 @@
 import re
 from dataclasses import dataclass, field
 
-from rankwise.verdict.events import Exited, Finished, Line, Phase, PhaseEnded, Stack, Status
+from rankwise.verdict.events import Exited, Finished, Phase, PhaseEnded, SourceLine, Stack, Status
 from rankwise.verdict.ledger import Meeting
 
 # What gloo, NCCL and the store raise on one rank when another has died.
@@ -25,7 +25,7 @@ class Progress:
     status_repeated: bool = False
     stack: Stack = ()  # from its latest status, even if it has moved on since
     unconfirmed: Meeting | None = None  # its latest call, while the backend may yet refuse it
-    last_site: Line | None = None
+    last_site: SourceLine | None = None
 
     @property
     def parked(self) -> bool:

@@ -75,4 +75,4 @@ def test_a_broken_driver_is_named(monkeypatch):
 def test_having_asked_cuda_stops_forking_only_where_there_is_a_gpu(monkeypatch, status):
     monkeypatch.setattr(torch.cuda, "_is_in_bad_fork", lambda: True)
     monkeypatch.setenv("DRIVER_STATUS", status)
-    assert ("CUDA was initialised" in forking.obstacle()) == (status == "0")
+    assert ("CUDA was initialised" in forking.why_not_forked()) == (status == "0")

@@ -10,7 +10,7 @@ from rankwise.rank.messages import Layout
 
 def choose_gpus(layout: Layout, visible: Mapping[Seat, Sequence[Gpu]]) -> dict[Seat, Gpu]:
     """By `LOCAL_RANK`. It wraps around, except on NCCL, where no two ranks may share a GPU."""
-    exclusive = layout.backend == "nccl"
+    exclusive = layout.backend.needs_own_gpus
     chosen: dict[Seat, Gpu] = {}
     owners: dict[str, Seat] = {}
     for seat, gpus in visible.items():

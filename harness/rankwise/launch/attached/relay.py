@@ -91,7 +91,7 @@ class Relay:
         local = seat.local_rank, seat.local_size
         placement = Placement(order.layout, seat.rank, store, gpus, self._environment, local)
         crew = self._crews[order.crew] = LocalCrew(self._agent.template, order.layout)
-        crew.add_host(placement, self._agent.command_for(order.file), listener=self.listener)
+        crew.add_process(placement, self._agent.command_for(order.file), listener=self.listener)
 
     def _try_lease(self, order: orders.LeaseGpus) -> bool:
         """The wait is on a thread, so that this process still hears of an interruption."""

@@ -68,7 +68,7 @@ class SpreadCrew:
         visible = {hub.seats[rank]: gpus for rank, gpus in hub.ask(orders.ListGpus()).items()}
         chosen = gpu_plan.choose_gpus(self.layout, visible)
         for rank, gpus in gpu_plan.leases_for(chosen):
-            order = orders.LeaseGpus(self._serial, gpus, self.layout.backend == "nccl")
+            order = orders.LeaseGpus(self._serial, gpus, self.layout.backend.needs_own_gpus)
             while not hub.ask(order, [rank])[rank]:
                 hub.listen(_SECONDS_BETWEEN_ASKS)
         return {seat.rank: gpu for seat, gpu in chosen.items()}

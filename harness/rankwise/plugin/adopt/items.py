@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import pytest
 
+from rankwise.backends import GLOO
 from rankwise.launch.settings import DEFAULT_TIMEOUT
 from rankwise.plugin.collection import Plan
 from rankwise.plugin.pytest_internals import TestCaseFunction, UnitTestCase
@@ -25,7 +26,7 @@ class AdoptedMethod(TestCaseFunction):
     """Its three phases are a rank's. The pytest process runs those of its base class."""
 
     # The size and the timeout are filled in when `setUp` asks for ranks, as it may set both.
-    rank_plan = Plan(0, "gloo", "cpu", DEFAULT_TIMEOUT, check=True, grouped=False)
+    rank_plan = Plan(0, GLOO, "cpu", DEFAULT_TIMEOUT, check=True, grouped=False)
     notice: str | None = None
 
     def rank_run(self, *arguments: Any) -> "RankedRun":

@@ -37,7 +37,9 @@ def pytest_configure(config: pytest.Config) -> None:
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item]) -> None:
-    unfit = {item: None for item in items if (plan := plan_of(item)) and plan.backend == "threads"}
+    unfit = {
+        item: None for item in items if (plan := plan_of(item)) and plan.backend.shares_process
+    }
     if unfit:
         items[:] = [item for item in items if item not in unfit]
         config.hook.pytest_deselected(items=list(unfit))
@@ -55,7 +57,8 @@ def _refusal(config: pytest.Config, seat: Seat) -> str:
             "--rank-attach cannot be used with --rank-adopt: torch's test cases choose their own "
             "size and meet in a local file. Run them without torchrun."
         )
-    if "threads" in (chosen.backends or ()) or chosen.default_backends == ("threads",):
+    named_one = any(backend.shares_process for backend in chosen.backends or ())
+    if named_one or all(backend.shares_process for backend in chosen.default_backends):
         return (
             "--rank-attach cannot use the threads backend, whose ranks share one process. "
             "Pass --rank-backend=gloo or nccl, or run without torchrun."

@@ -27,12 +27,12 @@ class _SpreadSource:
         self._hub, self._local = hub, local
         self._serials = itertools.count()
 
-    def hire(self, layout: Layout, item: pytest.Item) -> SpreadCrew:
+    def start_crew(self, layout: Layout, item: pytest.Item) -> SpreadCrew:
         return SpreadCrew(self._hub, next(self._serials), layout, str(item.path))
 
     @property
-    def obstacle(self) -> str:
-        return self._local.obstacle
+    def why_not_forked(self) -> str:
+        return self._local.why_not_forked
 
     def close(self) -> None:
         """The template is closed by the plugin that forked it."""

@@ -121,6 +121,10 @@ class Member:
             if isinstance(value, bool | None):
                 yield from [options.flag(name)] * bool(value)
             else:
-                yield f"{options.flag(name)}={','.join(value) if type(value) is tuple else value}"
+                yield f"{options.flag(name)}={_as_typed(value)}"
         root = str(self.config.rootpath)
         yield from sorted(word.replace(root, ".") for word in reproduce.other_options(self.config))
+
+
+def _as_typed(value: object) -> str:
+    return ",".join(map(str, value)) if isinstance(value, tuple) else str(value)

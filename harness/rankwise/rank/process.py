@@ -38,7 +38,7 @@ from rankwise.verdict.events import Finished, PhaseEnded, Status
 _MOST_GROUPS = 32
 
 
-class Host:
+class RankProcess:
     """Runs one rank on the main thread."""
 
     def __init__(
@@ -72,7 +72,7 @@ class Host:
         (rank,) = self.ranks.values()
         context.running = rank
         sim.use_account(rank.account)
-        interceptor = Interceptor(rank.observer, nccl=rank.layout.backend == "nccl")
+        interceptor = Interceptor(rank.observer, nccl=rank.layout.backend.needs_own_gpus)
         interceptor.install()
         os.register_at_fork(after_in_child=interceptor.stop)
         os.register_at_fork(after_in_child=self.disown)

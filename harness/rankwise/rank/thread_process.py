@@ -8,12 +8,12 @@ from rankwise.devices import sim
 from rankwise.rank import context, frames, stdio
 from rankwise.rank.channel import encode
 from rankwise.rank.context import Rank
-from rankwise.rank.host import Host, save_coverage
 from rankwise.rank.messages import Aside, Job, Probe, Turn
+from rankwise.rank.process import RankProcess, save_coverage
 from rankwise.verdict.events import Stalled
 
 
-class ThreadHost(Host):
+class ThreadRanksProcess(RankProcess):
     def prepare(self) -> None:
         self._turns = [encode(Turn(number)) for number in self.ranks]
         self._unfinished = 0

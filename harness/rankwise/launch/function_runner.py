@@ -10,7 +10,7 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from rankwise.launch import pickling
-from rankwise.launch.nursery import serve_as
+from rankwise.launch.fork_server import serve_as
 from rankwise.rank.context import Rank
 from rankwise.rank.frames import describe
 from rankwise.rank.messages import Layout

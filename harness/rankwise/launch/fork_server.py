@@ -22,7 +22,7 @@ LENGTH = struct.Struct("!I")
 
 
 class Start(NamedTuple):
-    """Comes with descriptors: standard output, standard error, then those of `become_host`."""
+    """Comes with descriptors: stdout, stderr, then those of `become_rank_process`."""
 
     serial: int
     command: Sequence[str]  # a clean interpreter, for when forking is unsafe
@@ -37,7 +37,7 @@ class Signal(NamedTuple):
 class Started(NamedTuple):
     serial: int
     pid: int
-    obstacle: str  # why it is a clean interpreter; empty if it was forked
+    why_not_forked: str  # why it is a clean interpreter; empty if it was forked
 
 
 class Ended(NamedTuple):
@@ -50,10 +50,10 @@ def serve_as(
 ) -> NoReturn:
     """Become a "host", or a "template" whose `preload` says whether it imported anything new."""
     if role == "host":
-        from rankwise.rank.startup import become_host
+        from rankwise.rank.startup import become_rank_process
 
-        become_host(runner, fds)
-    nursery = _Nursery(socket.socket(fileno=fds[0]), runner, preload)
+        become_rank_process(runner, fds)
+    nursery = _ForkServer(socket.socket(fileno=fds[0]), runner, preload)
     try:
         nursery.serve()
     except (EOFError, ConnectionError, SystemExit):
@@ -65,7 +65,7 @@ def serve_as(
         os._exit(0)
 
 
-class _Nursery:
+class _ForkServer:
     def __init__(
         self, control: socket.socket, runner: Runner, preload: Callable[[object], bool] | None
     ) -> None:
@@ -82,7 +82,7 @@ class _Nursery:
         os.dup2(nothing := os.open(os.devnull, os.O_RDONLY), 0)
         os.close(nothing)
         forking.adopt_orphans()
-        self._obstacle = forking.obstacle()
+        self._obstacle = forking.why_not_forked()
         if not self._obstacle:
             from rankwise.rank.startup import warm_up
 
@@ -110,7 +110,7 @@ class _Nursery:
 
     def _check_forking(self) -> None:
         forking.park_openmp()
-        self._obstacle = forking.obstacle()
+        self._obstacle = forking.why_not_forked()
 
     def _obey(self) -> None:
         header, fds, _, _ = socket.recv_fds(self._control.socket, LENGTH.size, 8)
@@ -133,7 +133,7 @@ class _Nursery:
         template = os.getpid()
         if (pid := forking.fork()) == 0:
             try:
-                self._become_host(request, fds, template)
+                self._become_rank_process(request, fds, template)
             except BaseException:
                 traceback.print_exc()
             os._exit(1)
@@ -142,7 +142,7 @@ class _Nursery:
         self._serials[pid] = request.serial
         self._control.send(Started(request.serial, pid, self._obstacle))
 
-    def _become_host(self, request: Start, fds: list[int], template: int) -> None:
+    def _become_rank_process(self, request: Start, fds: list[int], template: int) -> None:
         os.setpgid(0, 0)
         forking.die_with(template)
         forking.adopt_orphans()  # so that they reach the template only when this host ends
