@@ -8,8 +8,9 @@ from collections.abc import Generator
 
 import pytest
 
-from rankwise.plugin import collection, fixtures, options
-from rankwise.plugin.summary import Summary
+from rankwise.plugin import collection, options
+from rankwise.plugin.pytest_process.summary import Summary
+from rankwise.plugin.rank_process import fixtures
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -34,7 +35,7 @@ def pytest_configure(config: pytest.Config) -> None:
     if chosen.attach:
         config.pluginmanager.import_plugin("rankwise.plugin.attach")
     if os.environ.get("EXPECTTEST_ACCEPT"):
-        from rankwise.plugin.accepting import Accepting
+        from rankwise.plugin.pytest_process.accepting import Accepting
 
         config.pluginmanager.register(Accepting(config), "rankwise-accepting")
 
@@ -47,7 +48,7 @@ def pytest_runtestloop(session: pytest.Session) -> Generator[None, object, objec
     )
     if taken_over or config.option.collectonly or not any(map(collection.plan_of, session.items)):
         return (yield)
-    from rankwise.plugin.session import RankedSession
+    from rankwise.plugin.pytest_process.session import RankedSession
 
     with RankedSession(session):
         return (yield)

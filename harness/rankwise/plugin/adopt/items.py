@@ -12,7 +12,7 @@ from rankwise.plugin.collection import Plan
 from rankwise.plugin.pytest_internals import TestCaseFunction, UnitTestCase
 
 if TYPE_CHECKING:
-    from rankwise.plugin.ranked_run import RankedRun
+    from rankwise.plugin.pytest_process.ranked_run import RankedRun
 
 
 class AdoptedCase(UnitTestCase):

@@ -17,17 +17,17 @@ import pytest
 from rankwise.launch.failure import RankFailure
 from rankwise.launch.settings import DEFAULT_TIMEOUT
 from rankwise.launch.supervisor import Supervisor
-from rankwise.plugin import merging
 from rankwise.plugin.adopt import torch_internals
 from rankwise.plugin.adopt.items import AdoptedMethod
 from rankwise.plugin.adopt.launch import Inheritance, Launch
 from rankwise.plugin.adopt.torch_internals import Case
 from rankwise.plugin.collection import Plan
 from rankwise.plugin.pytest_internals import TestCaseFunction
-from rankwise.plugin.ranked_run import RankedRun
+from rankwise.plugin.pytest_process import merging
+from rankwise.plugin.pytest_process.ranked_run import RankedRun
 
 if TYPE_CHECKING:
-    from rankwise.plugin.session import RankedSession
+    from rankwise.plugin.pytest_process.session import RankedSession
 
 # Processes that inherit no memory from `setUp`, so that a rank can stand in for one.
 _FRESH = tuple(multiprocessing.get_context(method).Process for method in ("spawn", "forkserver"))  # type: ignore[attr-defined]

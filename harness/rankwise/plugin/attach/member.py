@@ -11,11 +11,12 @@ import pytest
 
 from rankwise.launch.attached.seat import Seat
 from rankwise.launch.template import Template
-from rankwise.plugin import options, pytest_internals, reproduce
+from rankwise.plugin import options, pytest_internals
 from rankwise.plugin.attach.agreement import Outlook
-from rankwise.plugin.clean import clean_command
 from rankwise.plugin.collection import plan_of
-from rankwise.plugin.crews import LocalSource
+from rankwise.plugin.pytest_process import reproduce
+from rankwise.plugin.pytest_process.crews import LocalSource
+from rankwise.plugin.rank_process.clean import clean_command
 from rankwise.plugin.tasks import Address, LeaveScopes, RunItem, address_of
 
 _LEAST_SECONDS_TO_MEET = 120.0

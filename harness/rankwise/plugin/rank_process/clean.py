@@ -56,7 +56,7 @@ class _Takeover:
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtestloop(self, session: pytest.Session) -> None:
         from rankwise.launch.fork_server import serve_as
-        from rankwise.plugin.in_rank import ItemRunner
+        from rankwise.plugin.rank_process.item_runner import ItemRunner
 
         pytest_internals.stop_capturing(session.config)
         sys.stdout.flush()

@@ -13,10 +13,11 @@ import pytest
 
 from rankwise.launch.failure import RankFailure
 from rankwise.launch.output import Captured, Live, Output
-from rankwise.plugin import merging, pytest_internals, reproduce
+from rankwise.plugin import pytest_internals
 from rankwise.plugin.collection import plan_of
-from rankwise.plugin.crews import Crews, LocalSource, Source
-from rankwise.plugin.ranked_run import RankedRun
+from rankwise.plugin.pytest_process import merging, reproduce
+from rankwise.plugin.pytest_process.crews import Crews, LocalSource, Source
+from rankwise.plugin.pytest_process.ranked_run import RankedRun
 from rankwise.rank.messages import Layout
 from rankwise.verdict.text import paragraphs
 from rankwise.verdict.verdicts import Verdict

@@ -12,9 +12,9 @@ from rankwise.launch.output import Captured, Output
 from rankwise.launch.supervisor import Supervisor
 from rankwise.launch.template import Template
 from rankwise.plugin import once, options
-from rankwise.plugin.clean import clean_command
 from rankwise.plugin.collection import plan_of
-from rankwise.plugin.in_rank import ItemRunner
+from rankwise.plugin.rank_process.clean import clean_command
+from rankwise.plugin.rank_process.item_runner import ItemRunner
 from rankwise.plugin.tasks import LeaveScopes, address_of
 from rankwise.rank.messages import Job, Layout
 from rankwise.verdict.verdicts import Verdict

@@ -10,7 +10,7 @@ import pytest
 
 from rankwise.launch.output import shorten
 from rankwise.plugin import once, options, pytest_internals, reports
-from rankwise.plugin.fixtures import SHARED_FOLDER
+from rankwise.plugin.rank_process.fixtures import SHARED_FOLDER
 from rankwise.plugin.tasks import EXTRA, LeaveScopes, RunItem, SubtestEnded, Warned, address_of
 from rankwise.rank.context import Rank, this_rank
 from rankwise.rank.frames import describe
@@ -20,7 +20,7 @@ from rankwise.verdict.events import Phase, PhaseEnded
 
 if TYPE_CHECKING:
     from rankwise.fake import RankState
-    from rankwise.plugin.thread_state import ThreadState
+    from rankwise.plugin.rank_process.thread_state import ThreadState
 
 # These act on the whole test from the pytest process, and would act again in every rank.
 _OUTSIDE_ONLY = ("timeout", "rerunfailures", "pytest_timeout", "pytest_rerunfailures")
@@ -64,7 +64,7 @@ class ItemRunner:
         )
         if not layout.backend.shares_process:
             return []
-        from rankwise.plugin.thread_state import ThreadState
+        from rankwise.plugin.rank_process.thread_state import ThreadState
 
         pytest_internals.remember_sources()
         self._threads = ThreadState(config)

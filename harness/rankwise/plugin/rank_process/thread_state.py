@@ -11,7 +11,7 @@ import pytest
 
 from rankwise.fake import patches
 from rankwise.plugin import pytest_internals
-from rankwise.plugin.thread_parameters import OwnParameters
+from rankwise.plugin.rank_process.thread_parameters import OwnParameters
 from rankwise.rank import context
 
 

@@ -18,10 +18,11 @@ from rankwise.launch.failure import RankFailure
 from rankwise.launch.launcher import TooFewGpus
 from rankwise.launch.supervisor import Supervisor
 from rankwise.launch.trace import Trace
-from rankwise.plugin import merging, once, options, reproduce
+from rankwise.plugin import once, options
 from rankwise.plugin.collection import Plan
-from rankwise.plugin.crews import Hire
-from rankwise.plugin.merging import Finding
+from rankwise.plugin.pytest_process import merging, reproduce
+from rankwise.plugin.pytest_process.crews import Hire
+from rankwise.plugin.pytest_process.merging import Finding
 from rankwise.plugin.tasks import RunItem, address_of
 from rankwise.rank.messages import Job, Layout
 from rankwise.rank.snapshots import Snapshot
@@ -30,7 +31,7 @@ from rankwise.verdict.text import paragraphs
 from rankwise.verdict.verdicts import Verdict
 
 if TYPE_CHECKING:
-    from rankwise.plugin.session import RankedSession
+    from rankwise.plugin.pytest_process.session import RankedSession
 
 
 class RankedRun:
