@@ -1,8 +1,8 @@
 """Leases GPUs among all the test runs on a machine.
 
-Each GPU has two locks. A request first takes the *turn* of every GPU that it could use, in order
-of name, and keeps them while it collects *use* locks. So only one request at a time collects from
-any GPU, which rules out deadlock, and later requests cannot slip past a big one.
+Each GPU has two locks. A request first takes the *queue* lock of every GPU that it could use, in
+order of name, and keeps them while it collects *use* locks. So only one request at a time collects
+from any GPU, which rules out deadlock, and later requests cannot slip past a big one.
 
 Runs of different versions meet in these files, so their names and meaning must not change.
 """
@@ -12,7 +12,6 @@ import threading
 import time
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Self
 from urllib.parse import quote
 
 from rankwise.devices.file_locks import FileLock, make_folder
@@ -20,6 +19,10 @@ from rankwise.devices.gpus import Gpu
 
 # Not TMPDIR, which differs between users and between jobs.
 DEFAULT_DIRECTORY = Path("/tmp/rankwise-gpu-leases")
+
+# The endings of the two lock files.
+_QUEUE = "turn"
+_USE = "use"
 
 # The kernel can wait for one lock, but not for whichever of several comes free.
 _POLL_SECONDS = 0.02
@@ -38,7 +41,7 @@ class Lease:
         for lock in self._locks:
             lock.close()
 
-    def __enter__(self) -> Self:
+    def __enter__(self) -> "Lease":
         return self
 
     def __exit__(self, *exception: object) -> None:
@@ -73,7 +76,8 @@ def lease(
             f"Cannot lease GPUs through {folder}: {error}. Every user must be able to add files "
             "to that folder (chmod 1777) and to read those in it."
         ) from error
-    _this_thread.locks = locks = list(held.values())
+    locks = list(held.values())
+    _this_thread.locks = locks
     return Lease([gpu for name, gpu in by_name.items() if name in held], locks)
 
 
@@ -82,13 +86,15 @@ def _collect(folder: Path, names: list[str], count: int, exclusive: bool) -> dic
     leased: dict[str, FileLock] = {}
 
     def open_lock(name: str, role: str) -> FileLock:
-        opened.append(FileLock(folder / f"{quote(name, safe='')}.{role}"))
-        return opened[-1]
+        lock = FileLock(folder / f"{quote(name, safe='')}.{role}")
+        opened.append(lock)
+        return lock
 
     try:
         for name in sorted(names):
-            open_lock(name, "turn").wait()
-        leased = _take_enough({name: open_lock(name, "use") for name in names}, count, exclusive)
+            open_lock(name, _QUEUE).wait()
+        use_locks = {name: open_lock(name, _USE) for name in names}
+        leased = _take_enough(use_locks, count, exclusive)
         return leased
     finally:
         for lock in opened:

@@ -24,7 +24,9 @@ def read(device: torch.device, account: Account, reset_peak: bool = False) -> De
         )
     on_cuda = device.type == "cuda" and torch.cuda.is_initialized()
     change, highest = unsettled_cuda_bytes() if on_cuda else (0, 0)
-    memory = DeviceMemory(account.current + change, max(account.peak, account.current + highest))
+    memory = DeviceMemory(
+        current=account.current + change, peak=max(account.peak, account.current + highest)
+    )
     if reset_peak:
         if on_cuda:
             settle_cuda(account)

@@ -20,19 +20,21 @@ initial_seed = randomness.initial_seed
 
 
 class Event(torch.Event):
+    """An event that has happened as soon as it is recorded."""
+
     def synchronize(self) -> None:
         """It has always happened."""
 
 
 class Stream(torch.Stream):
-    # torch's own versions of these two refuse a subclass of its event.
+    """The device's one stream. torch's versions of these methods refuse a subclass of its event."""
 
     def record_event(self, event: Any = None) -> Any:
         event = event or Event()
         event.record(self)
         return event
 
-    def wait_event(self, event: Any) -> None:
+    def wait_event(self, event: object) -> None:
         """It has always happened."""
 
 
@@ -108,6 +110,6 @@ def set_rng_state(new_state: torch.Tensor, device: object = None) -> None:
     randomness.set_state(new_state)
 
 
-def get_amp_supported_dtype() -> list[Any]:
+def get_amp_supported_dtype() -> list[torch.dtype]:
     """None, so `torch.autocast("sim")` warns that it is turning itself off."""
     return []

@@ -1,5 +1,7 @@
 """Every private name of torch that the simulated device needs, each with its reason."""
 
+import ctypes
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -7,6 +9,7 @@ import torch
 import torch.utils.backend_registration
 
 from rankwise.devices.sim import pending_exception
+from rankwise.patching import patch
 
 _C: Any = torch._C
 
@@ -25,6 +28,20 @@ Future = _C.Future
 
 # Its `__new__` is the one that `torch.UntypedStorage` inherits.
 StorageBase = _C.StorageBase
+
+# torch 2.10 and 2.11 lack this.
+_CAN_SWAP = hasattr(torch.UntypedStorage, "_swap_data_ptr_")
+
+# The start of a C++ `StorageImpl`: its table of methods, counts, data pointer and size.
+_StorageWords = ctypes.c_uint64 * 8
+
+_CPU_AUTOCAST = _C.DispatchKeySet(_C.DispatchKey.AutocastCPU)
+
+# Builds a sparse tensor around the indices and values that it is given, with no copy.
+sparse_from_parts = torch.ops.aten._sparse_coo_tensor_with_dims_and_tensors.default
+
+# `Tensor.to` would return the tensor itself where no copy is needed.
+to_copy = torch.ops.aten._to_copy.default
 
 
 class _Guard(_C._acc.DeviceGuard):  # type: ignore[misc]
@@ -56,7 +73,12 @@ def claim_spare_device_type(name: str, module: object) -> None:
     torch.utils.backend_registration._setup_privateuseone_for_python_backend(
         name, module, device_guard=_Guard()
     )
-    torch.autograd.Variable._execution_engine = _Engine()
+    patch(
+        torch.autograd.Variable,
+        "_execution_engine",
+        _Engine(),
+        reason="an exception in a backward hook must survive sim's device guard",
+    )
 
 
 def spare_device_type() -> str | None:
@@ -79,13 +101,37 @@ def storage_at(address: int, device: torch.device, nbytes: int) -> torch.Untyped
 
 def repoint(storage: Any, address: int, nbytes: int) -> None:
     """Move a storage from `storage_at` to other memory, under all the tensors that view it."""
+    if not _CAN_SWAP:
+        overwrite_storage(storage, address, nbytes)
+        return
     # A swap is allowed only between equal sizes, or with an empty storage.
     storage._swap_data_ptr_(storage_at(0, storage.device, 0))
     storage._swap_data_ptr_(storage_at(address, storage.device, nbytes))
 
 
-def can_repoint() -> bool:
-    return hasattr(torch.UntypedStorage, "_swap_data_ptr_")
+def require_repoint() -> None:
+    """Raise now if `repoint` cannot work, and not in the middle of a test."""
+    if not _CAN_SWAP:
+        _storage_fields()
+
+
+def overwrite_storage(storage: torch.UntypedStorage, address: int, nbytes: int) -> None:
+    """Repoint a storage by writing to its C++ object. It owns no memory, so none is leaked."""
+    address_index, size_index = _storage_fields()
+    words = _StorageWords.from_address(storage._cdata)
+    words[address_index] = address
+    words[size_index] = nbytes
+
+
+@functools.cache
+def _storage_fields() -> tuple[int, int]:
+    """Which words of a `StorageImpl` hold its address and its size, as a probe shows."""
+    address, nbytes = 0x1234_5670, 0x7654_3210  # never read, and unlike any other field
+    probe = storage_at(address, torch.device("cpu"), nbytes)
+    words = list(_StorageWords.from_address(probe._cdata))
+    if words.count(address) != 1 or words.count(nbytes) != 1:
+        raise AttributeError("UntypedStorage has no '_swap_data_ptr_', and its layout is unknown")
+    return words.index(address), words.index(nbytes)
 
 
 def copy_lazy_bits(source: torch.Tensor, target: torch.Tensor) -> None:
@@ -117,6 +163,3 @@ def operators_with_kernel(key: str) -> set[str]:
 def without_cpu_autocast() -> Any:
     """A context in which `torch.autocast("cpu")` does not apply. The public one is slow."""
     return _C._ExcludeDispatchKeyGuard(_CPU_AUTOCAST)
-
-
-_CPU_AUTOCAST = _C.DispatchKeySet(_C.DispatchKey.AutocastCPU)

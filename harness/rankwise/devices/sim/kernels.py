@@ -41,7 +41,7 @@ def aten_kernels() -> Iterator[tuple[str, str, Kernel]]:
         # These two pick a kernel by device in C++, and know of none for this one.
         "convolution": _on_host("convolution"),
         "convolution_backward": _on_host("convolution_backward"),
-        **{name: _in_place_of(name, internals.CPU_KEYS) for name in _DENSE_METADATA},
+        **{name: _on_metadata(name, internals.CPU_KEYS) for name in _DENSE_METADATA},
         "copy_": _copy,
         "_to_copy": _to_copy,
         "set_": lambda tensor: tensor.set_(torch.UntypedStorage(device=tensor.device)),
@@ -52,7 +52,7 @@ def aten_kernels() -> Iterator[tuple[str, str, Kernel]]:
     }
     sparse: dict[str, Kernel] = {
         **{name: _on_host(name) for name in _shadowed("SparseCPU")},
-        **{name: _in_place_of(name, internals.SPARSE_CPU_KEYS) for name in _SPARSE_METADATA},
+        **{name: _on_metadata(name, internals.SPARSE_CPU_KEYS) for name in _SPARSE_METADATA},
         "_to_copy": _to_copy,
     }
     autograd: dict[str, Kernel] = {
@@ -77,16 +77,19 @@ def _shadowed(key: str) -> list[str]:
 
 
 def _on_host(name: str) -> Kernel:
+    """A kernel that runs the CPU's on host views of the tensors."""
     return functools.partial(host_call.run, find(f"aten::{name}"))
 
 
-def _in_place_of(name: str, keys: torch.DispatchKeySet) -> Kernel:
+def _on_metadata(name: str, keys: torch.DispatchKeySet) -> Kernel:
+    """A kernel that runs the CPU's on the device's own tensors."""
     return functools.partial(find(f"aten::{name}").redispatch, keys)
 
 
 def _host_side(value: Any) -> Any:
-    is_ours = isinstance(value, torch.Tensor) and storage.is_on_device(value)
-    return storage.to_host(value) if is_ours else value
+    if isinstance(value, torch.Tensor) and storage.is_on_device(value):
+        return storage.to_host(value)
+    return value
 
 
 def _copy(target: torch.Tensor, source: torch.Tensor, non_blocking: bool = False) -> torch.Tensor:
@@ -100,7 +103,7 @@ def _to_copy(tensor: torch.Tensor, **options: Any) -> torch.Tensor:
         where = options.get("device") or tensor.device
         stays = where.type == storage.NAME
         options.update(device=storage.HOST if stays else where, non_blocking=False, pin_memory=None)
-        copy: torch.Tensor = torch.ops.aten._to_copy.default(_host_side(tensor), **options)
+        copy: torch.Tensor = internals.to_copy(_host_side(tensor), **options)
         return storage.to_device(copy) if stays else copy
 
 

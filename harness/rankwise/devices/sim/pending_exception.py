@@ -13,7 +13,8 @@ _set_aside: list[list[ctypes.c_void_p]] = []
 
 def setting_aside(value: object) -> Callable[[], object]:
     """A function that sets aside the pending exception, if there is one, and returns `value`."""
-    parts = kind, _, _ = [ctypes.c_void_p() for _ in ("type", "value", "traceback")]
+    kind = ctypes.c_void_p()
+    parts = [kind, ctypes.c_void_p(), ctypes.c_void_p()]  # the type, the value and the traceback
 
     def keep(*_: object) -> object:
         if kind:

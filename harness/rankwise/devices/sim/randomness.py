@@ -50,7 +50,7 @@ def drawing_for_device() -> Iterator[None]:
     digest = hashlib.blake2b(_LAYOUT.pack(seed, offset), digest_size=8).digest()
     generator = torch.default_generator
     host_state = generator.get_state()
-    generator.manual_seed(int.from_bytes(digest))
+    generator.manual_seed(int.from_bytes(digest, "big"))
     try:
         yield
     finally:

@@ -17,8 +17,9 @@ from rankwise.devices.sim import (
     storage,
 )
 from rankwise.devices.sim.internals import Kernel
+from rankwise.patching import patch
+from rankwise.support import relying_on
 
-# torch answers these in C++, from an allocator and a device guard that sim cannot supply.
 _ACCELERATOR_FUNCTIONS = (
     "synchronize",
     "empty_cache",
@@ -27,6 +28,8 @@ _ACCELERATOR_FUNCTIONS = (
     "reset_peak_memory_stats",
 )
 
+_FEATURE = "the sim device"
+
 _lock = threading.Lock()
 # torch withdraws a library's kernels when the library is collected.
 _libraries: list[torch.library.Library] = []
@@ -34,19 +37,14 @@ _libraries: list[torch.library.Library] = []
 
 def prepare() -> None:
     """Do the slow part of `register()` ahead, so that forks share it. It adds no device."""
-    with _lock:
-        if internals.can_repoint() and internals.spare_device_type() is None:
+    with _lock, relying_on("torch", _FEATURE):
+        if internals.spare_device_type() is None:
             _load_kernels()
 
 
 def register() -> torch.device:
     """Add the device to this process, for good, and return it. Call it before making a group."""
-    if not internals.can_repoint():
-        raise RuntimeError(
-            f"sim cannot resize a storage on torch {torch.__version__}, which has no way to move "
-            "one to other memory. Install torch 2.13 or newer, or run on another device."
-        )
-    with _lock:
+    with _lock, relying_on("torch", _FEATURE):
         taken_by = internals.spare_device_type()
         if taken_by is None:
             _load_kernels()
@@ -62,6 +60,7 @@ def register() -> torch.device:
 @functools.cache
 def _load_kernels() -> None:
     """Give the spare device type its kernels, which nothing reaches until the device is added."""
+    internals.require_repoint()
     fallbacks = _library("_")
     fallbacks.fallback(host_call.run, kernels.DENSE)
     fallbacks.fallback(host_call.run, kernels.SPARSE)
@@ -75,7 +74,8 @@ def _add_device() -> None:
     storage.route_storage_methods()
     collectives.teach_gloo()
     for name in _ACCELERATOR_FUNCTIONS:
-        setattr(torch.accelerator, name, getattr(device_module, name))
+        reason = "torch answers it in C++, from an allocator and a device guard that sim lacks"
+        patch(torch.accelerator, name, getattr(device_module, name), reason=reason)
 
 
 def _implement(namespace: str, entries: Iterable[tuple[str, str, Kernel]]) -> None:
@@ -88,5 +88,6 @@ def _implement(namespace: str, entries: Iterable[tuple[str, str, Kernel]]) -> No
 
 
 def _library(namespace: str) -> torch.library.Library:
-    _libraries.append(torch.library.Library(namespace, "IMPL"))
-    return _libraries[-1]
+    library = torch.library.Library(namespace, "IMPL")
+    _libraries.append(library)
+    return library

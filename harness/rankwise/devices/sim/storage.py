@@ -11,6 +11,7 @@ import torch
 
 from rankwise.devices.account import account_in_use
 from rankwise.devices.sim import internals
+from rankwise.patching import patch
 
 NAME = "sim"
 HOST = torch.device("cpu")
@@ -55,7 +56,7 @@ def to_host(tensor: torch.Tensor) -> torch.Tensor:
     if tensor.is_sparse:
         indices, values = internals.sparse_parts(tensor)
         view = _sparse_like(tensor, to_host(indices), to_host(values))
-        vars(view)["_sim_view"] = True
+        view._sim_view = True  # type: ignore[attr-defined]
         return view
     host = _host_storage(tensor.untyped_storage())
     if not host.nbytes() and tensor.numel():
@@ -86,7 +87,7 @@ def to_device(view: torch.Tensor) -> torch.Tensor:
     return tensor
 
 
-def follow(tensor: torch.Tensor, view: torch.Tensor) -> None:
+def update_from_host(tensor: torch.Tensor, view: torch.Tensor) -> None:
     """Bring `tensor` up to date after a kernel wrote to its host view, and maybe resized it."""
     if tensor.is_sparse:
         # A sparse kernel may replace its output's indices and values, not only write to them.
@@ -94,29 +95,33 @@ def follow(tensor: torch.Tensor, view: torch.Tensor) -> None:
             internals.SPARSE_CPU_KEYS, tensor, to_device(view)
         )
     elif tensor.shape != view.shape or tensor.stride() != view.stride():
-        _settle(tensor.untyped_storage())
+        _follow_resize(tensor.untyped_storage())
         _view_same_memory(tensor, view)
 
 
 def route_storage_methods() -> None:
     """Replace the storage methods that would call the device's allocator, as it has none."""
-    storage_class: Any = torch.UntypedStorage
-    storage_class.__new__ = staticmethod(_new_storage)
-    storage_class.resize_ = _resize_storage
-    storage_class.new = lambda self: torch.UntypedStorage(device=self.device)
+    reason = "sim has no allocator in C++"
+    patch(torch.UntypedStorage, "__new__", staticmethod(_new_storage), reason=reason)
+    patch(torch.UntypedStorage, "resize_", _resize_storage, reason=reason)
+    patch(torch.UntypedStorage, "new", _empty_storage_like, reason=reason)
+
+
+def _empty_storage_like(storage: torch.UntypedStorage) -> torch.UntypedStorage:
+    return torch.UntypedStorage(device=storage.device)
 
 
 def _new_storage(cls: type, *args: Any, **kwargs: Any) -> Any:
     where = kwargs.get("device")
     if where is None or torch.device(where).type != NAME:
         return internals.StorageBase.__new__(cls, *args, **kwargs)
-    return _owner(internals.StorageBase.__new__(cls, *args))
+    return _device_storage(internals.StorageBase.__new__(cls, *args))
 
 
 def _resize_storage(storage: torch.UntypedStorage, size: int) -> torch.UntypedStorage:
     if storage.device.type == NAME:
         _resize_host_storage(_host_storage(storage), size)
-        _settle(storage)
+        _follow_resize(storage)
     else:
         _resize_host_storage(storage, size)
     return storage
@@ -130,7 +135,7 @@ def _host_storage(storage: torch.UntypedStorage) -> torch.UntypedStorage:
     return allocation.host
 
 
-def _owner(host: Any) -> torch.UntypedStorage:
+def _device_storage(host: Any) -> torch.UntypedStorage:
     """The device's storage over this host storage, made and charged for if there is none."""
     known = getattr(host, "_sim_owner", None)
     storage: Any = known() if known else None
@@ -141,8 +146,8 @@ def _owner(host: Any) -> torch.UntypedStorage:
     return storage  # type: ignore[no-any-return]
 
 
-def _settle(storage: Any) -> None:
-    """Follow a resize of the host storage."""
+def _follow_resize(storage: Any) -> None:
+    """Point the device's storage at its host storage, which was resized, and charge for that."""
     allocation: _Allocation = storage._sim_allocation
     nbytes = allocation.host.nbytes()
     allocation.account.charge(nbytes - allocation.charged)
@@ -152,14 +157,14 @@ def _settle(storage: Any) -> None:
 
 def _view_same_memory(tensor: torch.Tensor, view: torch.Tensor) -> None:
     # The CPU's kernel only edits metadata, so it serves for a tensor on any device.
-    storage = _owner(view.untyped_storage())
+    storage = _device_storage(view.untyped_storage())
     _set_storage.redispatch(
         internals.CPU_KEYS, tensor, storage, view.storage_offset(), view.shape, view.stride()
     )
 
 
 def _sparse_like(model: torch.Tensor, indices: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
-    tensor: torch.Tensor = _aten._sparse_coo_tensor_with_dims_and_tensors.default(
+    tensor: torch.Tensor = internals.sparse_from_parts(
         model.sparse_dim(),
         model.dense_dim(),
         model.shape,
