@@ -14,14 +14,18 @@ from rankwise.fake import internals
 from rankwise.fake.scheduler import Scheduler
 from rankwise.fake.sleep import poll_failed
 from rankwise.fake.store import ThreadStore
+from rankwise.patching import patch
 
 # Virtual seconds that a client gives the other ranks to start its server, which may be elsewhere.
 _SERVER_PATIENCE = 10.0
 
+_TCP_PARAMETERS = ("host_name", "port", "world_size", "is_master", "timeout", "wait_for_workers")
+
 
 def hand_over_at_real_stores(scheduler: Scheduler) -> None:
-    store_class: Any = dist.Store
-    get, wait = store_class.get, store_class.wait
+    """Make a rank give up the turn while it waits for a key, or for a TCPStore's server."""
+    get = dist.Store.get
+    wait = dist.Store.wait
 
     def await_keys(store: Any, keys: Sequence[str], timeout: timedelta | None) -> None:
         if scheduler.caller() is None or isinstance(internals.innermost_store(store), ThreadStore):
@@ -42,19 +46,20 @@ def hand_over_at_real_stores(scheduler: Scheduler) -> None:
 
     @internals.untraced
     @functools.wraps(wait)
-    def wait_in_turn(store: dist.Store, keys: Sequence[str], *timeout: timedelta) -> None:
-        await_keys(store, keys, next(iter(timeout), None))
+    def wait_in_turn(store: dist.Store, keys: list[str], *timeout: timedelta) -> None:
+        await_keys(store, keys, timeout[0] if timeout else None)
         wait(store, keys, *timeout)
 
-    store_class.get, store_class.wait = get_in_turn, wait_in_turn
-    tcp_class: Any = dist.TCPStore
-    tcp_class.__init__ = _connect_in_turn(scheduler, tcp_class.__init__)
+    connect_in_turn = _connect_in_turn(scheduler, dist.TCPStore.__init__)
+    reason = "a rank that waited in C++ would keep the turn"
+    patch(dist.Store, "get", get_in_turn, reason=reason)
+    patch(dist.Store, "wait", wait_in_turn, reason=reason)
+    patch(dist.TCPStore, "__init__", connect_in_turn, reason=reason)
 
 
 def _connect_in_turn(scheduler: Scheduler, connect: Callable[..., None]) -> Callable[..., None]:
     served: set[int] = set()
     clients: list[int] = []
-    names = ("host_name", "port", "world_size", "is_master", "timeout", "wait_for_workers")
 
     @functools.wraps(connect)
     def connect_in_turn(store: dist.TCPStore, *args: Any, **kwargs: Any) -> None:
@@ -62,15 +67,16 @@ def _connect_in_turn(scheduler: Scheduler, connect: Callable[..., None]) -> Call
         if rank is None:
             connect(store, *args, **kwargs)
             return
-        options = dict(zip(names, args, strict=False)) | kwargs
+        options = dict(zip(_TCP_PARAMETERS, args, strict=False)) | kwargs
         if not options.get("is_master"):
             clients.append(rank)
             scheduler.block(lambda: options.get("port") in served, _SERVER_PATIENCE)
             connect(store, *args, **kwargs)
             return
         # The clients cannot connect while their server keeps the turn to wait for them.
-        if len(args) >= len(names):
-            connect(store, *args[: len(names) - 1], False, *args[len(names) :], **kwargs)
+        position = _TCP_PARAMETERS.index("wait_for_workers")
+        if len(args) > position:
+            connect(store, *args[:position], False, *args[position + 1 :], **kwargs)
         else:
             connect(store, *args, **kwargs | {"wait_for_workers": False})
         served.add(store.port)

@@ -7,10 +7,10 @@ import random
 import threading
 from collections import defaultdict, deque
 from collections.abc import Callable, Sequence
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
-# Stands for the thread that calls `run`, wherever a rank is expected.
-HOST = -1
+# The driver is the thread that calls `run`. This stands for it wherever a rank is expected.
+DRIVER = -1
 
 # Virtual seconds in which every rank takes one step. Steps must move the clock, or busy ranks
 # would starve a sleeping one; they move it more slowly than on gloo, so no timeout fires early.
@@ -31,8 +31,18 @@ class RankState(Protocol):
         """Restore the state: this rank starts running."""
 
 
-class _Seat(threading.local):
+class _ThisThread(threading.local):
+    """The rank that the calling thread runs, if it runs one."""
+
     rank: int | None = None
+
+
+class _Alarm(NamedTuple):
+    """The time at which a blocked rank's wait runs out."""
+
+    deadline: float
+    token: int  # tells the rank's current wait from those that are over
+    rank: int
 
 
 def _closed_gate() -> threading.Lock:
@@ -42,14 +52,15 @@ def _closed_gate() -> threading.Lock:
 
 
 class Scheduler:
-    """Passes one turn between the host and a thread for each rank.
+    """Passes one turn between the driver and a thread for each rank.
 
     Only the holder of the turn touches the scheduler, or anything that ranks share, so there are
-    no locks but the gates at which the other threads wait. `state` is told of the host too.
+    no locks but the gates at which the other threads wait. `state` is told of the driver too.
+    While `keeps_turn()` is true, the running rank hands over only if it has to wait.
     """
 
     def __init__(
-        self, size: int, state: RankState, engrossed: Callable[[], bool] = lambda: False
+        self, size: int, state: RankState, keeps_turn: Callable[[], bool] = lambda: False
     ) -> None:
         self.running: int | None = None
         self.now = 0.0  # virtual seconds
@@ -57,22 +68,22 @@ class Scheduler:
         self.threads: list[threading.Thread] = []
         self._size = size
         self._state = state
-        self._engrossed = engrossed
-        self._seat = _Seat()
-        self._gates = {rank: _closed_gate() for rank in (HOST, *range(size))}
+        self._keeps_turn = keeps_turn
+        self._this_thread = _ThisThread()
+        self._gates = {rank: _closed_gate() for rank in (DRIVER, *range(size))}
         self._body: Callable[[int], None] = lambda rank: None
         self._unfinished = 0
         self._persistence = 0.0
         self._failure: BaseException | None = None
         self._ready: list[int] = []
         self._paused: list[int] = []
-        # A blocked rank's token tells its current alarm from those of waits that are over.
-        self._blocked: dict[int, int] = {}
+        self._blocked: dict[int, int] = {}  # the token of each blocked rank's wait
         self._tokens = itertools.count()
-        self._alarms: list[tuple[float, int, int]] = []
+        self._alarms: list[_Alarm] = []  # a heap
         self._errands: defaultdict[int, deque[Callable[[], None]]] = defaultdict(deque)
 
     def start(self, body: Callable[[int], None], seed: int) -> None:
+        """Give every rank `body(rank)` to run at the next `run`."""
         if self._unfinished:
             raise RuntimeError(
                 f"Cannot start new work while {self._unfinished} of {self._size} ranks are "
@@ -96,31 +107,34 @@ class Scheduler:
             self.threads.append(thread)
 
     def run(self) -> None:
+        """Give the ranks the turn, and return when none of them can go on."""
         if self._failure is None:
-            self._hand_over(HOST)
+            self._hand_over(DRIVER)
         if self._failure is not None:
             raise RuntimeError("The thread ranks cannot go on.") from self._failure
 
     def resume(self) -> None:
+        """Make the paused ranks ready to run."""
         self._ready += sorted(self._paused)
         self._paused.clear()
 
     def caller(self) -> int | None:
         """Return the rank that the calling thread is, if it is one."""
-        return self._seat.rank
+        return self._this_thread.rank
 
     def disown_caller(self) -> None:
         """Stop treating the calling thread as a rank: it was forked, and the others are gone."""
-        self._seat.rank = None
+        self._this_thread.rank = None
 
     def rank(self) -> int:
         """Return the calling rank, and refuse any other thread."""
-        rank = self._seat.rank
+        rank = self._this_thread.rank
         if rank is None:
             raise self.refusal()
         return rank
 
     def refusal(self) -> RuntimeError:
+        """The error for a thread that is no rank, but acts as one."""
         return RuntimeError(
             f"Thread {threading.current_thread().name!r} used a process group or its store, but on "
             "the threads backend only a rank's own thread can: threads and processes that a rank "
@@ -129,6 +143,7 @@ class Scheduler:
         )
 
     def pause(self) -> None:
+        """Stop the calling rank until `resume`."""
         rank = self.rank()
         self._paused.append(rank)
         self._hand_over(rank)
@@ -139,7 +154,7 @@ class Scheduler:
         self.now += _ROUND / self._size
         if self._alarms:
             self._ring(skip_ahead=False)
-        if self._ready and self.random.random() >= self._persistence and not self._engrossed():
+        if self._ready and self.random.random() >= self._persistence and not self._keeps_turn():
             self._ready.append(rank)
             self._hand_over(rank)
 
@@ -156,9 +171,10 @@ class Scheduler:
                 return True
             if deadline is not None and self.now >= deadline:
                 return False
-            token = self._blocked[rank] = next(self._tokens)
+            token = next(self._tokens)
+            self._blocked[rank] = token
             if deadline is not None:
-                self._set_alarm(deadline, token, rank)
+                self._set_alarm(_Alarm(deadline, token, rank))
             self._hand_over(rank)
 
     def wake(self, rank: int) -> None:
@@ -172,12 +188,13 @@ class Scheduler:
         self.wake(rank)
 
     def run_errands(self) -> None:
+        """Run the functions that were assigned to the calling rank."""
         errands = self._errands.get(self.rank())
         while errands:
             errands.popleft()()
 
     def _serve(self, rank: int) -> None:
-        self._seat.rank = rank
+        self._this_thread.rank = rank
         self._await_turn(rank)
         while True:
             try:
@@ -195,7 +212,7 @@ class Scheduler:
             self._state.leave(rank)
         except BaseException as error:
             self._abandon(rank, error)
-        self.running = None if successor == HOST else successor
+        self.running = None if successor == DRIVER else successor
         self._gates[successor].release()
         self._await_turn(rank)
 
@@ -208,11 +225,11 @@ class Scheduler:
 
     def _abandon(self, rank: int, error: BaseException) -> None:
         """Raise an error of the harness from `run`, where no test can catch it."""
-        if rank == HOST:
+        if rank == DRIVER:
             raise error
         self._failure = error
         self.running = None
-        self._gates[HOST].release()
+        self._gates[DRIVER].release()
         self._gates[rank].acquire()
 
     def _pick(self) -> int:
@@ -220,7 +237,7 @@ class Scheduler:
             self._ring(skip_ahead=True)
         ready = self._ready
         if not ready:
-            return HOST
+            return DRIVER
         # Drawing only for a real choice keeps a lone rank that polls the outside world, however
         # many times, from changing the rest of the schedule.
         if len(ready) > 1:
@@ -228,33 +245,39 @@ class Scheduler:
             ready[index], ready[-1] = ready[-1], ready[index]
         return ready.pop()
 
-    def _set_alarm(self, deadline: float, token: int, rank: int) -> None:
+    def _set_alarm(self, alarm: _Alarm) -> None:
         if len(self._alarms) > 2 * self._size:
-            self._alarms = [a for a in self._alarms if self._blocked.get(a[2]) == a[1]]
+            self._alarms = list(filter(self._is_current, self._alarms))
             heapq.heapify(self._alarms)
-        heapq.heappush(self._alarms, (deadline, token, rank))
+        heapq.heappush(self._alarms, alarm)
+
+    def _is_current(self, alarm: _Alarm) -> bool:
+        return self._blocked.get(alarm.rank) == alarm.token
 
     def _ring(self, *, skip_ahead: bool) -> None:
         """Wake the ranks whose time has come, skipping ahead to it if nobody else can run."""
-        alarms = self._alarms
-        while alarms and (alarms[0][0] <= self.now or (skip_ahead and not self._ready)):
-            deadline, token, rank = heapq.heappop(alarms)
-            if self._blocked.get(rank) == token:
-                self.now = max(self.now, deadline)
-                self.wake(rank)
+        while self._alarms:
+            is_due = self._alarms[0].deadline <= self.now
+            may_skip = skip_ahead and not self._ready
+            if not (is_due or may_skip):
+                return
+            alarm = heapq.heappop(self._alarms)
+            if self._is_current(alarm):
+                self.now = max(self.now, alarm.deadline)
+                self.wake(alarm.rank)
 
 
 class Layers:
-    """Several states as one. The host has a copy of those in `inner` alone."""
+    """Several states as one. The driver has a copy of those in `inner` alone."""
 
     def __init__(self, inner: Sequence[RankState], outer: Sequence[RankState]) -> None:
         self._inner = tuple(inner)
         self._all = (*inner, *outer)
 
     def leave(self, rank: int) -> None:
-        for state in reversed(self._inner if rank == HOST else self._all):
+        for state in reversed(self._inner if rank == DRIVER else self._all):
             state.leave(rank)
 
     def enter(self, rank: int) -> None:
-        for state in self._inner if rank == HOST else self._all:
+        for state in self._inner if rank == DRIVER else self._all:
             state.enter(rank)

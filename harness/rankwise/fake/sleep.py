@@ -5,6 +5,7 @@ import time
 
 from rankwise.fake import internal_state, internals
 from rankwise.fake.scheduler import Scheduler
+from rankwise.patching import patch
 
 # Bound now, since tests patch the clock too.
 _real_sleep = time.sleep
@@ -14,7 +15,7 @@ _POLL_INTERVAL = 200e-6
 
 # Kept from one search to the next, as touching every module is slow in a freshly forked process.
 _searched: set[str] = set()
-_importers: list[dict[str, object]] = []
+_importers: list[object] = []
 
 
 def find_importers() -> None:
@@ -27,10 +28,12 @@ def find_importers() -> None:
         except AttributeError:
             continue
         if namespace.get("sleep") is _real_sleep:
-            _importers.append(namespace)
+            _importers.append(sys.modules[name])
 
 
 class Sleeper:
+    """Replaces `time.sleep`, in `time` and in every module that has imported it by name."""
+
     def __init__(self, scheduler: Scheduler) -> None:
         self._scheduler = scheduler
 
@@ -38,11 +41,12 @@ class Sleeper:
         find_importers()
         # A bound method, like a built-in and unlike a function, can be stored on a class.
         replacement = self.sleep
-        for namespace in _importers:
-            namespace["sleep"] = replacement
+        for module in _importers:
+            patch(module, "sleep", replacement, reason="a rank that sleeps must hand over")
 
     @internals.untraced
     def sleep(self, duration: float, /) -> None:
+        # The real function raises the right error for a negative duration, or for NaN.
         if self._scheduler.caller() is None or not duration >= 0 or internal_state.compiling():
             _real_sleep(duration)
         else:
@@ -57,5 +61,6 @@ def poll_failed(scheduler: Scheduler) -> None:
 def _sleep(scheduler: Scheduler, duration: float) -> None:
     end = _monotonic() + duration
     scheduler.block(lambda: False, duration)
-    if (remainder := end - _monotonic()) > 0:
+    remainder = end - _monotonic()
+    if remainder > 0:
         _real_sleep(remainder)

@@ -1,7 +1,7 @@
 """The interpreter's state that ranks would not share if they were processes.
 
 All of this runs at every handover, so each class saves cheaply and restores only what differs.
-Every rank starts from the state in which the host first gave up the turn.
+Every rank starts from the state in which the driver first gave up the turn.
 """
 
 import contextlib
@@ -20,10 +20,12 @@ from typing import Any
 
 import numpy as np
 
-from rankwise.fake.scheduler import HOST, RankState
+from rankwise.fake.scheduler import DRIVER, RankState
+from rankwise.patching import patch
 
 _numpy: Any = np.random  # Its stubs leave out the two functions that swap bit generators.
 
+# A function that reads a value, and one that writes it.
 Setting = tuple[Callable[[], Any], Callable[[Any], object]]
 
 
@@ -38,8 +40,10 @@ class Settings:
         self._current: list[object] = []
 
     def leave(self, rank: int) -> None:
-        self._current = self._saved[rank] = [getter() for getter in self._getters]
-        self._initial = self._initial or self._current
+        self._current = [getter() for getter in self._getters]
+        self._saved[rank] = self._current
+        if not self._initial:
+            self._initial = self._current
 
     def enter(self, rank: int) -> None:
         wanted = self._saved.get(rank, self._initial)
@@ -53,7 +57,7 @@ class Settings:
 class Attributes:
     """Attributes of modules and other objects. Each rank gets its own copy of a list or dict."""
 
-    def __init__(self, attributes: Mapping[Any, Sequence[str]]) -> None:
+    def __init__(self, attributes: Mapping[object, Sequence[str]]) -> None:
         places = [
             (vars(owner), name)
             for owner, names in attributes.items()
@@ -67,19 +71,25 @@ class Attributes:
 
     def leave(self, rank: int) -> None:
         self._saved[rank] = list(map(dict.get, self._namespaces, self._names))
-        self._initial = self._initial or self._saved[rank]
+        if not self._initial:
+            self._initial = self._saved[rank]
 
     def enter(self, rank: int) -> None:
-        values = self._saved.get(rank) or [
-            value.copy() if isinstance(value, (list, dict)) else value for value in self._initial
-        ]
+        values = self._saved.get(rank)
+        if values is None:
+            values = [_own_copy(value) for value in self._initial]
+        # `map` keeps the loop in C.
         list(map(operator.setitem, self._namespaces, self._names, values))
 
 
-class Generator:
-    """A random generator, or anything else that is cheaper to restore than to compare."""
+def _own_copy(value: object) -> object:
+    return value.copy() if isinstance(value, list | dict) else value
 
-    def __init__(self, save: Callable[[], Any], restore: Callable[[Any], object]) -> None:
+
+class Snapshots:
+    """State that is cheaper to restore than to compare, such as a random generator's."""
+
+    def __init__(self, save: Callable[[], object], restore: Callable[[Any], object]) -> None:
         self._save = save
         self._restore = restore
         self._saved: dict[int, object] = {}
@@ -88,28 +98,50 @@ class Generator:
         self._saved[rank] = self._save()
 
     def enter(self, rank: int) -> None:
-        self._restore(self._saved.get(rank, self._saved[HOST]))
+        self._restore(self._saved.get(rank, self._saved[DRIVER]))
 
 
-def _python_generator() -> Generator:
+class WarningCaches:
+    """Makes modules forget the warnings that one rank ignored or showed, so others get them too."""
+
+    def __init__(self) -> None:
+        # The public functions that do this also change the filters.
+        self._invalidate: Callable[[], None] = warnings._filters_mutated  # type: ignore[attr-defined]
+
+    def leave(self, rank: int) -> None:
+        """There is nothing to save."""
+
+    def enter(self, rank: int) -> None:
+        self._invalidate()
+
+
+def _python_generator() -> Snapshots:
     """`random`'s generator. Its getstate makes 625 objects: half of the cost of a handover.
 
     So its position and 624 words are copied as memory, once they have been seen to lie where
     CPython keeps them.
     """
-    generator = vars(random)["_inst"]
-    _, (*words, position), _ = generator.getstate()
+    generator: Any = random._inst
+    _version, numbers, _spare = generator.getstate()
+    *words, position = numbers
     expected = struct.pack("i624I", position, *words)
-    if sys.implementation.name == "cpython":
-        offset = object.__basicsize__
-        memory = (ctypes.c_char * len(expected)).from_address(id(generator) + offset)
-        if type(generator).__basicsize__ >= offset + len(expected) and memory.raw == expected:
+    offset = object.__basicsize__
+    public_way = Snapshots(random.getstate, random.setstate)
+    if sys.implementation.name != "cpython":
+        return public_way
+    if type(generator).__basicsize__ < offset + len(expected):
+        return public_way
+    memory = (ctypes.c_char * len(expected)).from_address(id(generator) + offset)
+    if memory.raw != expected:
+        return public_way
 
-            def restore(state: tuple[bytes, float | None]) -> None:
-                memory.raw, generator.gauss_next = state
+    def save() -> tuple[bytes, float | None]:
+        return memory.raw, generator.gauss_next
 
-            return Generator(lambda: (memory.raw, generator.gauss_next), restore)
-    return Generator(random.getstate, random.setstate)
+    def restore(state: tuple[bytes, float | None]) -> None:
+        memory.raw, generator.gauss_next = state
+
+    return Snapshots(save, restore)
 
 
 class NumpyGenerator:
@@ -139,13 +171,15 @@ class NumpyGenerator:
         self._saved[rank] = saved
 
     def enter(self, rank: int) -> None:
-        saved = self._entered = self._saved.get(rank, self._saved[HOST])
+        saved = self._saved.get(rank, self._saved[DRIVER])
+        self._entered = saved
         if isinstance(saved, bytes):
             self._memory.raw = saved
             _numpy.set_bit_generator(self._bits)  # This drops the spare deviate.
         else:
-            _numpy.set_bit_generator(saved[0])
-            np.random.set_state(saved[1])
+            bits, state = saved
+            _numpy.set_bit_generator(bits)
+            np.random.set_state(state)
 
 
 class Environment:
@@ -153,14 +187,15 @@ class Environment:
 
     def __init__(self) -> None:
         # The dict under os.environ and os.environb; going through them is 100 times slower.
-        self._data: dict[bytes, bytes] = vars(os.environ)["_data"]
+        self._data: dict[bytes, bytes] = os.environ._data  # type: ignore[attr-defined]
         self._saved: dict[int, dict[bytes, bytes]] = {}
 
     def leave(self, rank: int) -> None:
         self._saved[rank] = self._data.copy()
 
     def enter(self, rank: int) -> None:
-        data, wanted = self._data, self._saved.get(rank, self._saved[HOST])
+        data = self._data
+        wanted = self._saved.get(rank, self._saved[DRIVER])
         if data == wanted:
             return
         for name, _ in data.items() ^ wanted.items():
@@ -186,10 +221,11 @@ class Loggers:
                 self._follow(logger, name)
             object.__setattr__(logger, name, value)
 
-        logger_class: Any = logging.Logger
-        logger_class.__setattr__ = note
-        logger_class.addHandler = self._following_handlers(logger_class.addHandler)
-        logger_class.removeHandler = self._following_handlers(logger_class.removeHandler)
+        reason = "each rank has its own settings of loggers"
+        patch(logging.Logger, "__setattr__", note, reason=reason)
+        for name in ("addHandler", "removeHandler"):
+            method = self._following_handlers(getattr(logging.Logger, name))
+            patch(logging.Logger, name, method, reason=reason)
         self._follow(logging.root, "handlers")
 
     def _following_handlers(self, change: Callable[..., None]) -> Callable[..., None]:
@@ -204,14 +240,22 @@ class Loggers:
             self._initial[logger, name] = copy.copy(vars(logger)[name])
 
     def leave(self, rank: int) -> None:
-        self._saved[rank] = {key: vars(key[0])[key[1]] for key in list(self._initial)}
+        # A list, because a rank's helper thread may follow another logger meanwhile.
+        followed = list(self._initial)
+        self._saved[rank] = {(logger, name): logger.__dict__[name] for logger, name in followed}
 
     def enter(self, rank: int) -> None:
-        saved, host, levels_differ = self._saved.get(rank, {}), self._saved[HOST], False
-        for key, initial in list(self._initial.items()):
-            value = saved[key] if key in saved else copy.copy(host.get(key, initial))
-            namespace, name = vars(key[0]), key[1]
-            levels_differ |= name == "level" and namespace[name] != value
+        saved = self._saved.get(rank, {})
+        levels_differ = False
+        for key in list(self._initial):
+            if key in saved:
+                value = saved[key]
+            else:
+                value = copy.copy(self._saved[DRIVER].get(key, self._initial[key]))
+            logger, name = key
+            namespace = logger.__dict__
+            if name == "level" and namespace[name] != value:
+                levels_differ = True
             namespace[name] = value
         if levels_differ:
             # The public way to make loggers forget which levels they found enabled.
@@ -232,7 +276,8 @@ def _change_directory(path: str | None) -> None:
 
 
 def interpreter_states() -> list[RankState]:
-    attributes = {
+    """Everything of Python's and numpy's that is swapped at a handover."""
+    attributes: dict[object, Sequence[str]] = {
         sys: ("stdin", "stdout", "stderr", "excepthook", "unraisablehook", "argv", "path"),
         threading: ("excepthook",),
         # catch_warnings(record=True) records through the last of these.
@@ -240,8 +285,7 @@ def interpreter_states() -> list[RankState]:
     }
     return [
         Attributes(attributes),
-        # Else a warning that one rank has ignored or shown would be dropped on the others.
-        Generator(lambda: None, lambda _: vars(warnings)["_filters_mutated"]()),
+        WarningCaches(),
         Settings(
             [
                 (_directory, _change_directory),

@@ -12,7 +12,7 @@ from rankwise.fake.sleep import poll_failed
 
 
 class Table:
-    """What the ranks' stores share."""
+    """What the ranks' stores share: the values, and the ranks that wait for each key."""
 
     def __init__(self) -> None:
         self.values: dict[str, bytes] = {}
@@ -88,7 +88,8 @@ class ThreadStore(dist.Store):
     @internals.untraced
     def wait(self, keys: Sequence[str], timeout: timedelta | None = None) -> None:
         self._scheduler.offer()
-        table, rank = self._table, self._scheduler.rank()
+        table = self._table
+        rank = self._scheduler.rank()
 
         def present() -> bool:
             for key in keys:
@@ -107,8 +108,9 @@ class ThreadStore(dist.Store):
 
     def clone(self) -> "ThreadStore":
         # Torch holds only the C++ half of a store that is written in Python.
-        self._clones.append(ThreadStore(self._scheduler, self._table))
-        return self._clones[-1]
+        clone = ThreadStore(self._scheduler, self._table)
+        self._clones.append(clone)
+        return clone
 
     def _write(self, key: str, value: bytes) -> None:
         self._table.values[key] = value

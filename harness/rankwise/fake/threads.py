@@ -4,14 +4,16 @@ import contextlib
 import functools
 import importlib
 import os
+import sys
 import threading
 from typing import Any
 from weakref import WeakKeyDictionary
 
-from rankwise.fake.scheduler import HOST, Scheduler
+from rankwise.fake.scheduler import DRIVER, Scheduler
+from rankwise.patching import patch
 
 
-class Lineage:
+class ThreadOwners:
     """Tells which rank a thread works for: the one that it is, or the one that started it."""
 
     def __init__(self, scheduler: Scheduler) -> None:
@@ -20,19 +22,21 @@ class Lineage:
         self._owners: WeakKeyDictionary[threading.Thread, int] = WeakKeyDictionary()
 
     def install(self) -> None:
-        inherited = threading.Thread.start
+        original = threading.Thread.start
 
-        @functools.wraps(inherited)
+        @functools.wraps(original)
         def start(thread: threading.Thread) -> None:
             self._owners[thread] = self.owner()
-            inherited(thread)
+            original(thread)
 
-        threading.Thread.start = start  # type: ignore[method-assign, assignment]
+        patch(threading.Thread, "start", start, reason="a thread works for the rank that starts it")
         os.register_at_fork(after_in_child=self._forked)
 
     def owner(self) -> int:
         rank = self._caller()
-        return self._owners.get(threading.current_thread(), HOST) if rank is None else rank
+        if rank is not None:
+            return rank
+        return self._owners.get(threading.current_thread(), DRIVER)
 
     def _forked(self) -> None:
         # A DataLoader's worker may ask for its rank, but has nobody to hand over to.
@@ -44,38 +48,46 @@ def hand_over_at_imports(scheduler: Scheduler) -> None:
     """Make a rank give up the turn to wait for a module that another is half-way through."""
     # The lock on each module that is being imported has no public name.
     module_lock = importlib._bootstrap._ModuleLock  # type: ignore[attr-defined]
-    inherited_acquire, inherited_release = module_lock.acquire, module_lock.release
+    original_acquire, original_release = module_lock.acquire, module_lock.release
     holders: dict[object, int] = {}
     waiters: dict[object, list[int]] = {}
 
     def acquire(lock: Any) -> object:
         rank = scheduler.caller()
         if rank is None:
-            return inherited_acquire(lock)
+            return original_acquire(lock)
 
-        def free() -> bool:
+        def is_free() -> bool:
             if holders.get(lock, rank) == rank:
                 return True
             waiters.setdefault(lock, []).append(rank)
             return False
 
-        if not free():
-            scheduler.block(free)
-        acquired = inherited_acquire(lock)
+        if not is_free():
+            scheduler.block(is_free)
+        acquired = original_acquire(lock)
         holders[lock] = rank
         return acquired
 
     def release(lock: Any) -> None:
-        inherited_release(lock)
+        original_release(lock)
         if scheduler.caller() is not None and lock.owner != threading.get_ident():
             holders.pop(lock, None)
             for rank in waiters.pop(lock, ()):
                 scheduler.wake(rank)
 
-    module_lock.acquire, module_lock.release = acquire, release
+    reason = "a rank that waited for an import lock would keep the turn"
+    patch(module_lock, "acquire", acquire, reason=reason)
+    patch(module_lock, "release", release, reason=reason)
 
 
 def unlock_cached_properties() -> None:
     """Before Python 3.12, a rank that hands over inside one holds a lock on all its instances."""
-    lock = property(lambda _: contextlib.nullcontext(), lambda *_: None)
-    setattr(functools.cached_property, "lock", lock)  # noqa: B010
+    if sys.version_info < (3, 12):
+        patch(
+            functools.cached_property,
+            "lock",
+            property(lambda self: contextlib.nullcontext(), lambda self, lock: None),
+            reason="the next rank to read the property would wait for the lock and keep the turn",
+            new=True,  # Python sets it on each property
+        )

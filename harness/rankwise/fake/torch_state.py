@@ -7,11 +7,11 @@ import torch
 
 from rankwise.fake import internal_state
 from rankwise.fake.scheduler import RankState
-from rankwise.fake.state import Attributes, Generator, Settings
+from rankwise.fake.state import Attributes, Settings, Snapshots
 
 
 class CudaGenerators:
-    """Reading these would initialise CUDA, so they are followed once something else has."""
+    """CUDA's random generators. Reading them would initialise CUDA, so that is left to the test."""
 
     def __init__(self) -> None:
         self._saved: dict[int, list[torch.Tensor]] = {}
@@ -46,13 +46,14 @@ class Tracing:
 
 
 def torch_states() -> list[RankState]:
+    """Everything of torch's that is swapped at a handover."""
     generator = torch.default_generator
     return [
         Attributes(internal_state.global_variables()),
         Settings(
             [(torch.get_default_dtype, torch.set_default_dtype), *internal_state.global_flags()]
         ),
-        Generator(generator.get_state, generator.set_state),
+        Snapshots(generator.get_state, generator.set_state),
         CudaGenerators(),
         Tracing(),
     ]

@@ -10,22 +10,27 @@ from rankwise.fake.patches import Patches
 from rankwise.fake.real_stores import hand_over_at_real_stores
 from rankwise.fake.scheduler import Layers, RankState, Scheduler
 from rankwise.fake.state import interpreter_states
-from rankwise.fake.threads import Lineage, hand_over_at_imports, unlock_cached_properties
+from rankwise.fake.threads import ThreadOwners, hand_over_at_imports, unlock_cached_properties
 from rankwise.fake.torch_state import torch_states
+from rankwise.support import relying_on
 from rankwise.verdict.operation import Watcher
+
+_FEATURE = "thread ranks"
 
 
 def prepare() -> None:
     """Do, before forking, the slow work that changes no behaviour."""
-    internal_state.global_variables()
+    with relying_on("torch", _FEATURE):
+        internal_state.global_variables()
     sleep.find_importers()
 
 
 class ThreadWorld:
     """Runs ranks one at a time, in an order that a seed decides.
 
-    Making one patches the process for good, so a process can have only one. The host is the thread
-    that calls `start`, `run` and `resume`; `states` are told of ranks alone, on their own threads.
+    Making one patches the process for good, so a process can have only one. The driver is the
+    thread that calls `start`, `run` and `resume`. `states` are told of ranks alone, and on each
+    rank's own thread.
     """
 
     def __init__(
@@ -36,18 +41,20 @@ class ThreadWorld:
                 f"Got {size} ranks and {len(watchers)} watchers. Pass at least one rank, and a "
                 "watcher for each."
             )
-        if internal_state.ranks_are_isolated():
-            raise RuntimeError("This process already has thread ranks. Use a fresh process.")
-        layers = Layers([*interpreter_states(), *torch_states()], [*states, Patches()])
-        self._scheduler = scheduler = Scheduler(size, layers, engrossed=internal_state.tracing)
-        lineage = Lineage(scheduler)
-        lineage.install()
-        internal_state.isolate_ranks(size, lineage.owner)
-        internal_state.refuse_second_profiler(lineage.owner)
-        self._formation = Formation(size, scheduler, watchers)
-        self._formation.install()
+        with relying_on("torch", _FEATURE):
+            if internal_state.ranks_are_isolated():
+                raise RuntimeError("This process already has thread ranks. Use a fresh process.")
+            layers = Layers([*interpreter_states(), *torch_states()], [*states, Patches()])
+            scheduler = Scheduler(size, layers, keeps_turn=internal_state.tracing)
+            owners = ThreadOwners(scheduler)
+            owners.install()
+            internal_state.isolate_ranks(size, owners.owner)
+            internal_state.refuse_second_profiler(owners.owner)
+            self._formation = Formation(size, scheduler, watchers)
+            self._formation.install()
+            hand_over_at_real_stores(scheduler)
+        self._scheduler = scheduler
         sleep.Sleeper(scheduler).install()
-        hand_over_at_real_stores(scheduler)
         hand_over_at_imports(scheduler)
         unlock_cached_properties()
 
@@ -61,7 +68,8 @@ class ThreadWorld:
         if self._scheduler.threads:
             self._scheduler.start(body, seed)
             return
-        grad_enabled, device = torch.is_grad_enabled(), torch.get_default_device()
+        grad_enabled = torch.is_grad_enabled()
+        device = torch.get_default_device()
 
         def on_new_thread(rank: int) -> None:
             # Else the backward pass of device tensors would leave the rank's thread.

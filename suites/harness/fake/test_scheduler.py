@@ -4,7 +4,7 @@ import threading
 
 import pytest
 
-from rankwise.fake.scheduler import HOST, Layers, Scheduler
+from rankwise.fake.scheduler import DRIVER, Layers, Scheduler
 
 
 class Log:
@@ -53,7 +53,7 @@ def test_state_is_swapped_only_when_the_rank_changes():
     order_of(Scheduler(1, Layers([inner], [outer])), seed=0)
 
     assert outer.events == [("enter", 0), ("leave", 0)]
-    assert inner.events == [("leave", HOST), *outer.events, ("enter", HOST)]
+    assert inner.events == [("leave", DRIVER), *outer.events, ("enter", DRIVER)]
 
 
 def test_run_returns_when_no_rank_can_go_on():
