@@ -1,9 +1,10 @@
 """Runs pytest on a sample, as a user would: in a process and a folder of its own.
 
-A session costs seconds, mostly to import torch, so a sample holds many tests, and a module-scoped
-fixture runs it once.
+A new interpreter takes seconds to import torch, so a session is forked from one that has done so.
+Pass `cold=True` where the test is about starting up, imports or coverage.
 """
 
+import functools
 import json
 import os
 import shlex
@@ -13,12 +14,15 @@ import sys
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from suites.harness.warm_python import WarmPython
+
 SAMPLES = Path(__file__).parent / "samples"
 ROOT = Path(__file__).parents[2]
 PYTEST = [sys.executable, "-m", "pytest"]
 BACKENDS = ["gloo", "threads"]
 # Without bytecode, every session would compile both packages again.
 _INHERITED_NOT = ("PYTEST_", "COV_CORE_", "EXPECTTEST_", "CI", "PYTHONDONTWRITEBYTECODE")
+_TIMEOUT = 600
 
 
 @dataclass
@@ -109,17 +113,26 @@ def read_results(folder):
     return results
 
 
-def run_pytest(folder, *arguments, **variables):
+@functools.cache
+def _warm_python():
+    return WarmPython(environment(ROOT))
+
+
+def run_pytest(folder, *arguments, cold=False, **variables):
+    wanted = environment(folder, **variables)
+    if not cold and _warm_python().can_run_in(wanted):
+        status, output = _warm_python().run("pytest", arguments, folder, wanted, _TIMEOUT)
+        return Session(folder, status, output, read_results(folder))
     finished = subprocess.run(
         [*PYTEST, *arguments],
         cwd=folder,
-        env=environment(folder, **variables),
+        env=wanted,
         stdin=subprocess.DEVNULL,
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
         encoding="utf-8",
         errors="replace",
-        timeout=600,
+        timeout=_TIMEOUT,
     )
     return Session(folder, finished.returncode, finished.stdout, read_results(folder))
 

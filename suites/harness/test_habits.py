@@ -163,7 +163,7 @@ def test_last_failed_stops_at_the_first_and_prints_live(habits):
 @on_each_backend
 def test_coverage_counts_lines_that_only_a_rank_ran(tmp_path, backend):
     options = ["--cov=.", "--cov-report=json", f"--rank-backend={backend}", "-k", "coverage"]
-    session = run_pytest(lay_out(tmp_path, "habits"), *options)
+    session = run_pytest(lay_out(tmp_path, "habits"), *options, cold=True)
     functions = json.loads((tmp_path / "coverage.json").read_text())["files"]["test_habits.py"]
     assert functions["functions"]["only_ranks_run_this"]["missing_lines"] == [], session.output
     assert functions["functions"]["test_passed_capsys"]["executed_lines"] == []
