@@ -1,5 +1,10 @@
-"""Each mutant fails its case at the stated rank counts and no others, where it is meant to."""
+"""Each mutant fails its case at the stated rank counts and no others, where it is meant to.
 
+A failure costs fresh ranks. So the whole case runs once, and only the first test that catches the
+mutant runs on every backend and rank count. With RANKWISE_SOAK set, the whole case does.
+"""
+
+import os
 import re
 
 import pytest
@@ -7,22 +12,42 @@ import pytest
 from suites.harness.sessions import BACKENDS, ROOT, run_pytest
 from suites.mutants import catalogue
 
+LAYOUT = re.compile(r"(\w+)-(\d+)ranks\]$")
+SIZES = (1, 2, 3, 4)
+
+
+def run_mutated(folder, name, tests, backends, sizes):
+    """Return the session, once each failure in it is known to be of the intended kind."""
+    mutant = catalogue.load(name)
+    layouts = [f"--ranks={','.join(map(str, sizes))}", f"--rank-backend={','.join(backends)}"]
+    # Compiling takes each fresh rank seconds, and the eager casts catch the same bug.
+    quick = ["--rank-reuse", "--tb=native", "-p", "no:cacheprovider", "-k", "not compiled"]
+    session = run_pytest(folder, *tests, f"--mutant={name}", *layouts, *quick)
+    for result in failures(session).values():
+        assert result.outcome == "failed", result.text
+        assert result.verdict[0] in mutant.KINDS, result.text
+        assert any(text in result.text for text in mutant.CAUGHT_BY), result.text
+        assert f"--mutant={name}" in result.properties["rank_reproduce"]
+    return session
+
+
+def failures(session):
+    return {test: result for test, result in session.results.items() if result.outcome != "passed"}
+
 
 @pytest.mark.parametrize("name", catalogue.NAMES)
 def test_the_case_catches_the_mutant(name, tmp_path):
     mutant = catalogue.load(name)
-    case = ROOT / "suites" / "regressions" / mutant.CASE
-    options = [f"--mutant={name}", "--ranks=1-4", f"--rank-backend={','.join(BACKENDS)}"]
-    # Compiling takes each fresh rank seconds, and the eager casts catch the same bug.
-    quick = ["--rank-reuse", "--tb=short", "-p", "no:cacheprovider", "-k", "not compiled"]
-    session = run_pytest(tmp_path, str(case), *options, *quick)
+    case = str(ROOT / "suites" / "regressions" / mutant.CASE)
+    tests = [case]
+    if not os.environ.get("RANKWISE_SOAK"):
+        whole = run_mutated(tmp_path, name, tests, ["threads"], [min(mutant.FAILS_AT)])
+        assert failures(whole), whole.output
+        stem = LAYOUT.sub("", next(iter(failures(whole))))
+        tests = [f"{case}::{stem}{backend}-{size}ranks]" for backend in BACKENDS for size in SIZES]
+    session = run_mutated(tmp_path, name, tests, BACKENDS, SIZES)
     failing = {backend: set() for backend in BACKENDS}
-    for test, result in session.results.items():
-        backend, size = re.search(r"(\w+)-(\d+)ranks\]$", test).groups()
-        if result.outcome != "passed":
-            failing[backend].add(int(size))
-            assert result.outcome == "failed", result.text
-            assert result.verdict[0] in mutant.KINDS, result.text
-            assert any(text in result.text for text in mutant.CAUGHT_BY), result.text
-            assert f"--mutant={name}" in result.properties["rank_reproduce"]
+    for test in failures(session):
+        backend, size = LAYOUT.search(test).groups()
+        failing[backend].add(int(size))
     assert failing == {backend: set(mutant.FAILS_AT) for backend in BACKENDS}, session.output
