@@ -7,13 +7,13 @@ CAUGHT_BY = ("AssertionError: the wrapper has another cast's dtype",)
 
 
 def apply(monkeypatch):
-    from shardwise.tensor import cache
+    from shardwise.tensor import keys
 
-    describe = cache.describe
+    describe = keys.describe
 
     def describe_without_dtype(op, args, kwargs):
         if op.name() == "aten::_to_copy":
             kwargs = {name: value for name, value in kwargs.items() if name != "dtype"}
         return describe(op, args, kwargs)
 
-    monkeypatch.setattr(cache, "describe", describe_without_dtype)
+    monkeypatch.setattr(keys, "describe", describe_without_dtype)
