@@ -2,14 +2,14 @@
 
 import contextlib
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
 from shardwise import comm
-from shardwise.tensor.grid import Grid
+from shardwise.tensor.grid import Axis, Grid
 from shardwise.tensor.spec import Spec
 
 _FAILED = -1
@@ -24,12 +24,12 @@ def agreed_spec(grid: Grid, check: Callable[[], Spec], advice: str) -> Spec:
         spec = check()
     except Exception:
         _digests(_FAILED, grid)
-        with _all_or_none(grid):
+        with all_or_none(grid.axes):
             raise
     summary = f"{spec.dtype} of shape {spec.shape} as {list(spec.placements)}"
     least, most = _digests(zlib.crc32(summary.encode()), grid)
     if least == _FAILED:
-        with _all_or_none(grid):
+        with all_or_none(grid.axes):
             pass
     if least != most:
         views = "; ".join(f"rank {rank} has {view}" for view, rank in _views(summary, grid))
@@ -47,10 +47,11 @@ def _digests(digest: int, grid: Grid) -> tuple[int, int]:
 
 
 @contextlib.contextmanager
-def _all_or_none(grid: Grid) -> Iterator[None]:
+def all_or_none(axes: Sequence[Axis]) -> Iterator[None]:
+    """If the body raises on one rank, raise on all that `axes` lead to from there."""
     # What one mesh dimension has spread along a row, the next spreads down the columns.
     with contextlib.ExitStack() as stack:
-        for axis in grid.axes:
+        for axis in axes:
             stack.enter_context(comm.all_or_none(axis.group))
         yield
 

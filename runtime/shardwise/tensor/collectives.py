@@ -78,7 +78,8 @@ def _start(
 def _communicate(
     kind: str, flat: torch.Tensor, send: list[int], receive: list[int], group: dist.ProcessGroup
 ) -> torch.Tensor:
-    if flat.dtype not in _NATIVE:
+    # Some of the addends of a float16 sum may overflow where all of them would not.
+    if flat.dtype not in _NATIVE or (flat.dtype == torch.float16 and kind.startswith("sum")):
         return _communicate_recoded(kind, flat, send, receive, group)
     match kind:
         case "gather":

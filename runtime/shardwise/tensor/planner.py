@@ -7,11 +7,13 @@ from typing import Any
 import torch
 
 from shardwise.tensor import rules, torch_private
+from shardwise.tensor.agreement import all_or_none
 from shardwise.tensor.grid import Grid
 from shardwise.tensor.placements import (
     PARTIAL,
     REPLICATE,
     Placement,
+    Placements,
     Replicate,
     Shard,
     chunk_lengths,
@@ -43,7 +45,8 @@ def make_plan(
         try:
             answer = rules.consult(call)
             if isinstance(answer, Labels):
-                return _on_pieces(call, answer, keep_partial)
+                plan = _on_pieces(call, answer, keep_partial)
+                return Rewritten(_in_float32(call)) if _splits_float16_sum(plan) else plan
         except RejectedError:
             # The real kernel raises the error that users know, and on whole tensors it raises on
             # every rank. Or else it was only the meta kernel that could not do it.
@@ -89,13 +92,18 @@ def _on_pieces(call: Call, labels: Labels, keep_partial: bool) -> OnPieces:
     kernel = labels.kernel or torch_private.bare(call.op)
     if labels.shape_argument is not None and outputs[0] is not None:
         kernel = _with_argument(kernel, labels.shape_argument, outputs[0].local_shape())
+    targets = tuple(tuple(o[1][n] for o in chosen) for n in range(len(call.specs)))
+    # An accelerator's kernels do not raise for a bad value: they assert later, or give some result.
+    on_cpu = all(spec.device.type == "cpu" for spec in call.specs)
+    if labels.checked is not None and on_cpu and outputs[0] is not None:
+        kernel = _raising_everywhere(kernel, [targets[n] for n in labels.checked], outputs[0])
     keeps_partial = any(label is None and PARTIAL in inputs for label, inputs, _ in chosen)
     return OnPieces(
         kernel,
         call.specs,
         call.written,
         warning=str(call.op) if labels.warns else None,
-        targets=tuple(tuple(o[1][n] for o in chosen) for n in range(len(call.specs))),
+        targets=targets,
         outputs=outputs,
         is_view=call.op.is_view,
         flip=labels.flip,
@@ -173,6 +181,54 @@ def _cost(call: Call, index: int, targets: list[Placement]) -> tuple[int, int]:
             trips = (2 if old == PARTIAL else 1) * (1 if isinstance(new, Shard) else 2)
             sent += trips * math.prod(spec.shape) * spec.dtype.itemsize
     return rewritten, sent
+
+
+def _splits_float16_sum(plan: OnPieces) -> bool:
+    """Whether the plan rounds to float16 each rank's share of a sum that torch takes in float32."""
+    for output in plan.outputs:
+        if output is None or output.dtype != torch.float16:
+            continue
+        for index, placement in enumerate(output.placements):
+            if placement == PARTIAL and any(isinstance(t[index], Shard) for t in plan.targets):
+                return not plan.written
+    return False
+
+
+def _in_float32(call: Call) -> Kernel:
+    """Compute the op in float32. The cast back takes the pending sum."""
+    op = call.op
+    dtypes = [None if result is None else result.dtype for result in call.results]
+
+    def widened(value: Any) -> Any:
+        if isinstance(value, torch.Tensor) and value.dtype == torch.float16:
+            return value.float()
+        return torch.float32 if value is torch.float16 else value
+
+    def run(*args: Any, **kwargs: Any) -> Any:
+        wide = op(*map(widened, args), **{name: widened(value) for name, value in kwargs.items()})
+        if isinstance(wide, torch.Tensor):
+            return wide.to(dtypes[0])
+        results = zip(wide, dtypes, strict=True)
+        return tuple(None if result is None else result.to(dtype) for result, dtype in results)
+
+    return run
+
+
+def _raising_everywhere(kernel: Kernel, checked: Sequence[Placements], output: Spec) -> Kernel:
+    """Have the ranks share the kernel's error, unless each would meet a bad value by itself."""
+    is_cut = any(isinstance(placement, Shard) for target in checked for placement in target)
+    if not (is_cut or output.has_empty_piece):
+        return kernel
+    places = zip(output.grid.axes, output.placements, strict=True)
+    axes = [axis for axis, placement in places if isinstance(placement, Shard) and axis.size > 1]
+
+    def run(*args: Any, **kwargs: Any) -> Any:
+        if any(isinstance(arg, torch.Tensor) and torch_private.is_traced(arg) for arg in args):
+            return kernel(*args, **kwargs)
+        with all_or_none(axes):
+            return kernel(*args, **kwargs)
+
+    return run
 
 
 def _with_argument(kernel: Kernel, position: int, value: object) -> Kernel:

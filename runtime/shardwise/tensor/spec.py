@@ -71,6 +71,15 @@ class Spec:
                 shape[placement.dim] = chunk_lengths(shape[placement.dim], axis.size)[axis.position]
         return tuple(shape)
 
+    @property
+    def has_empty_piece(self) -> bool:
+        """Whether some rank holds no element. The last one holds the fewest."""
+        shape = list(self.shape)
+        for axis, placement in zip(self.grid.axes, self.placements, strict=True):
+            if isinstance(placement, Shard):
+                shape[placement.dim] = chunk_lengths(shape[placement.dim], axis.size)[-1]
+        return 0 in shape
+
     def dense_stride(self, shape: Sequence[int]) -> tuple[int, ...]:
         """Strides with no gaps for `shape`, whose dimensions lie in memory in our order."""
         if self.is_expanded:

@@ -1,7 +1,8 @@
 """Every private name of torch that sharded tensors use, so that an upgrade breaks one file."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+import functools
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeVar
 
 import torch
@@ -23,6 +24,8 @@ make_wrapper = torch.Tensor._make_wrapper_subclass
 NO_TORCH_FUNCTION: Any = torch._C._disabled_torch_function_impl
 # Planning runs ops on meta tensors, which torch.compile must not record.
 untraced = _disable_current_modes
+# Torch asks this op before it lets a tensor's `.data` be set.
+SHALLOW_COPY_CHECK = torch.ops.aten._has_compatible_shallow_copy_type.default
 
 
 def schema(op: Op) -> torch.FunctionSchema:
@@ -41,6 +44,24 @@ def decomposition(op: Op) -> Callable[..., Any] | None:
     if torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), key):
         return lambda *args, **kwargs: op._op_dk(key, *args, **kwargs)
     return None
+
+
+def intercept(ops: Iterable[Op], kernel: Callable[..., Any]) -> torch.library.Library:
+    """Call `kernel(proceed, *args)` for these ops, for as long as the result is kept.
+
+    The key comes before autograd's, where torch decomposes them. Only subclasses and dispatch
+    modes have it, so plain tensors pay nothing.
+    """
+    key = "PythonTLSSnapshot"
+    library = torch.library.Library("aten", "IMPL")
+
+    def run(original: Any, keys: torch.DispatchKeySet, *args: Any) -> Any:
+        return kernel(functools.partial(original.call_boxed, keys), *args)
+
+    for op in ops:
+        original = torch.library.get_kernel(op, key)
+        library.impl(op, functools.partial(not_compiled(run), original), key, with_keyset=True)
+    return library
 
 
 @contextlib.contextmanager

@@ -1,15 +1,19 @@
 """Bad input raises a clear error on every rank, hangs none, and changes nothing."""
 
+import operator
 import pickle
+from functools import partial
 
 import pytest
 import torch
 import torch.distributed as dist
+import torch.nn.functional as F
 from expecttest import assert_expected_inline
 from torch.distributed.device_mesh import DeviceMesh
 
+import rankwise
 import shardwise as sw
-from suites.runtime.tensor.oracle import assert_matches, counting, mesh_of
+from suites.runtime.tensor.oracle import assert_matches, counting, every_placement, mesh_of, spread
 
 pytestmark = pytest.mark.ranks(2, only=True)
 
@@ -88,10 +92,9 @@ def test_ops_that_cannot_work():
     x = sw.distribute(whole, mesh, ROWS)
     # Its pieces have the shapes of x's on rank 0, so only the whole shapes show the mistake.
     longer = sw.distribute(counting(4, 2), mesh, ROWS)
+    for op in (torch.add, torch.Tensor.add_, torch.matmul):
+        assert errors(partial(op, x, longer)) == errors(partial(op, whole, counting(4, 2)))
     text = errors(
-        lambda: x + longer,
-        lambda: x.add_(longer),
-        lambda: x @ x,
         lambda: torch.neg(longer, out=x),
         lambda: x.resize_(2, 3),
         lambda: x.expand(2, 3, 2)[:, 0].zero_(),
@@ -101,9 +104,6 @@ def test_ops_that_cannot_work():
     assert_expected_inline(
         text,
         """\
-RuntimeError: The size of tensor a (3) must match the size of tensor b (4) at non-singleton dimension 0
-RuntimeError: The size of tensor a (3) must match the size of tensor b (4) at non-singleton dimension 0
-RuntimeError: mat1 and mat2 shapes cannot be multiplied (3x2 and 3x2)
 ValueError: The result has shape (4, 2), but out= is a ShardedTensor of shape (3, 2), which cannot be resized. Pass one of the result's shape, or leave out= off.
 NotImplementedError: aten.resize_.default changes a tensor's memory, and a ShardedTensor's is spread over the ranks. Make a new tensor instead.
 RuntimeError: Cannot write through this view: it was gathered from an expanded ShardedTensor, whose elements share memory. Call clone() after expand().
@@ -142,6 +142,47 @@ def test_one_ranks_mistake_is_an_error_on_the_whole_mesh(rank):
     with pytest.raises(ValueError, match=r"a piece of shape \(2,\), but it passed \(1,\)"):
         sw.ShardedTensor.from_local(counting(1 if rank == 3 else 2), mesh, placements, shape=(4,))
     assert_matches(sw.distribute(counting(4), mesh, placements), counting(4), mesh)
+
+
+@pytest.mark.ranks(4, only=True)
+@pytest.mark.parametrize("mesh_shape", [(4,), (2, 2)], ids=str)
+def test_a_bad_value_on_one_rank_raises_on_all(mesh_shape):
+    """Three elements leave a rank with none, which meets no bad value even in a replicated one."""
+    mesh, whole = mesh_of(*mesh_shape), torch.tensor([1, 0, 2])
+    divisions = [operator.floordiv, operator.imod, torch.fmod]
+    divisions.append(partial(torch.div, rounding_mode="trunc"))
+    for placements in every_placement(1, mesh):
+        x = spread(whole, mesh, placements)
+        for divide in divisions:
+            for divisor in (x, whole, 0):
+                with pytest.raises(RuntimeError, match="ZeroDivisionError"):
+                    divide(x.clone(), divisor)
+            assert_matches(divide(x.clone(), x + 1), divide(whole.clone(), whole + 1), mesh)
+        with pytest.raises(IndexError, match="out of range"):
+            F.embedding(x, counting(2, 3))
+    for placements in every_placement(2, mesh):
+        with pytest.raises(IndexError, match="out of range"):
+            F.embedding(whole, spread(counting(2, 3), mesh, placements))
+
+
+def test_values_that_every_rank_sees_are_checked_without_communicating():
+    mesh = mesh_of(2)
+    x = spread(counting(4, 2), mesh, [sw.Shard(1)])
+    with rankwise.calls() as calls:
+        F.embedding(torch.tensor([3, 0]), x)
+        x.long() // 2
+        x // x
+    assert str(calls) == ""
+
+
+def test_a_plain_tensor_refuses_a_sharded_one_as_its_data():
+    mesh, whole = mesh_of(2), counting(3, 2)
+    x = sw.distribute(-whole, mesh, ROWS)
+    for mode in (torch.enable_grad, torch.inference_mode):
+        for plain in (whole.clone(), torch.nn.Parameter(whole.clone())):
+            with mode(), pytest.raises(RuntimeError, match="incompatible tensor type"):
+                plain.data = x
+            assert plain.tolist() == whole.tolist()
 
 
 def test_a_rank_outside_the_mesh(rank):

@@ -47,6 +47,12 @@ def test_the_public_methods_inside_a_compiled_function(world_size):
     assert_matches(x.grad, plain.grad, mesh)
 
 
+def test_an_op_whose_errors_the_ranks_would_share(world_size):
+    mesh, whole = mesh_of(world_size), counting(5, dtype=torch.int64)
+    x = spread(whole, mesh, [sw.Shard(0)])
+    assert_matches(compiled(lambda x: 7 // x)(x), 7 // whole, mesh)
+
+
 @pytest.mark.filterwarnings("ignore:shardwise has no sharding rule for aten.as_strided")
 def test_writes_and_gathered_views_across_the_graphs_edge(world_size):
     mesh, plain = mesh_of(world_size), counting(4, 2)

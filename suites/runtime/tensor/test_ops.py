@@ -4,6 +4,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 from expecttest import assert_expected_inline
+from torch import nn
+from torch.nn.utils import rnn
 
 import rankwise
 import shardwise as sw
@@ -93,6 +95,60 @@ def test_half_precision_reductions_do_not_overflow_on_the_way(world_size):
     x = sw.distribute(whole, mesh, [sw.Shard(0)])
     assert_matches(x.mean(), whole.mean(), mesh)
     assert_matches(x.norm(), whole.norm(), mesh)
+
+
+@pytest.mark.ranks(2, 3)
+def test_float16_addends_do_not_overflow_where_the_sum_does_not(world_size):
+    mesh, ids = mesh_of(world_size), torch.zeros(6, dtype=torch.int64)
+    whole = torch.tensor([[4e4, 1]] * 3 + [[-4e4, 1]] * 3, dtype=torch.float16)
+    functions = [
+        lambda x: x.sum(),
+        lambda x: x.float().sum(0, dtype=torch.float16),
+        lambda x: x.T @ torch.ones_like(x),
+        lambda x: x[:, 0].dot(x[:, 1]),
+        lambda x: F.linear(x.T, torch.ones_like(x).T, whole[0]),
+    ]
+    x = spread(whole, mesh, [sw.Shard(0)])
+    for function in functions:
+        assert function(whole).isfinite().all()
+        assert_matches(function(x), function(whole), mesh)
+
+    # Torch's own backward kernels add in float16 on the CPU, so the expected sums are written out.
+    table, bias = (torch.ones(shape, dtype=torch.float16) for shape in [(1, 2), (2,)])
+    table, bias = (spread(t.requires_grad_(), mesh, [sw.Replicate()]) for t in (table, bias))
+    F.embedding(spread(ids, mesh, [sw.Shard(0)]), table).backward(x)
+    F.layer_norm(torch.ones_like(x), (2,), torch.ones_like(bias), bias).backward(x)
+    assert table.grad.tolist() == [[0, 6]]
+    assert bias.grad.tolist() == [0, 6]
+
+
+@pytest.mark.ranks(4, only=True)
+def test_a_float16_sum_that_is_already_pending_does_not_overflow(rank):
+    mesh, whole = mesh_of(4), torch.zeros(8, dtype=torch.float16)
+    addend = torch.full_like(whole, 4e4 if rank < 2 else -4e4)
+    x = sw.ShardedTensor.from_local(addend, mesh, [sw.Partial()])
+    assert x.view(2, 4).clone().placements == (sw.Partial(),)
+    assert_matches(x.redistribute([sw.Shard(0)]), whole, mesh)
+    for function in (torch.neg, torch.sum, torch.mean, lambda x: x * 2, lambda x: x + x):
+        assert_matches(function(x), function(whole), mesh)
+
+
+@pytest.mark.ranks(3)
+def test_ops_that_read_indices_from_memory_take_sharded_ones(world_size):
+    mesh, whole, indices = mesh_of(world_size), counting(5, 2, 3), torch.tensor([1, 3])
+    x = spread(whole, mesh, [sw.Shard(0)])
+    for placements in every_placement(1, mesh):
+        sharded = spread(indices, mesh, placements)
+        for pieces in (x.tensor_split(sharded), torch.tensor_split(whole, sharded)):
+            assert [p.tolist() for p in pieces] == [p.tolist() for p in whole.tensor_split(indices)]
+
+    torch.manual_seed(0)
+    layers = [nn.GRU(3, 2), nn.LSTM(3, 2), nn.RNN(3, 2), nn.RNN(3, 2, nonlinearity="relu")]
+    for layer in layers:
+        with warnings_as("ignore"):
+            packed = [rnn.pack_padded_sequence(steps, [5, 2]) for steps in (x, whole)]
+            padded = [rnn.pad_packed_sequence(layer.double()(steps)[0])[0] for steps in packed]
+        torch.testing.assert_close(*padded)
 
 
 @pytest.mark.ranks(3)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 
 from shardwise.tensor.rules.call import Call, RejectedError
-from shardwise.tensor.rules.rule import Labels, broadcast, each_dim, rule
+from shardwise.tensor.rules.rule import Labels, broadcast, each_dim, may_overflow, rule
 from shardwise.tensor.torch_private import Op
 
 aten = torch.ops.aten
@@ -18,10 +18,8 @@ _UNTAGGED = frozenset(
 )
 # How many tensors each linear op has. With fewer, it adds a number. With more, it multiplies by
 # a tensor, and one inf in that would turn the zeros among the addends into nan.
-_LINEAR = frozenset(
-    {("add", 2), ("sub", 2), ("copy", 2), ("mul", 1), ("div", 1)}
-    | {("neg", 1), ("clone", 1), ("_to_copy", 1), ("zero", 1)}
-)
+_LINEAR_ARITHMETIC = frozenset({("add", 2), ("sub", 2), ("mul", 1), ("div", 1)})
+_LINEAR_COPIES = frozenset({("copy", 2), ("neg", 1), ("clone", 1), ("_to_copy", 1), ("zero", 1)})
 
 
 def covers(op: Op) -> bool:
@@ -58,14 +56,26 @@ def elementwise(call: Call) -> Labels:
         raise RejectedError
     names = each_dim(len(shape))
     name = base_name(call.op).removeprefix("_foreach_")
+    linear = _LINEAR_COPIES if may_overflow(call) else _LINEAR_COPIES | _LINEAR_ARITHMETIC
     return Labels(
         [broadcast(spec.shape, shape, names) for spec in call.specs],
         [names] * len(call.results),
-        linear=(name, len(call.specs)) in _LINEAR
+        linear=(name, len(call.specs)) in linear
         and call.names[0] == "self"
         and not any(map(call.is_out, call.names))
         and call.get("rounding_mode") is None,
+        checked=_integer_divisors(call, name),
     )
+
+
+def _integer_divisors(call: Call, name: str) -> tuple[int, ...] | None:
+    """The operands in which a zero raises, or None if the op is no division of integers."""
+    if name not in ("floor_divide", "fmod", "remainder") and call.get("rounding_mode") is None:
+        return None
+    for spec, argument in zip(call.specs, call.names, strict=True):
+        if spec.dtype.is_floating_point and not call.is_out(argument):
+            return None
+    return tuple(n for n, argument in enumerate(call.names) if argument == "other")
 
 
 def _common_shape(shapes: Sequence[Sequence[int]]) -> tuple[int, ...]:

@@ -69,7 +69,16 @@ def attention(call: Call) -> Answer:
 @rule(aten.embedding)
 def embedding(call: Call) -> Labels:
     ids = each_dim(call["indices"].dim())
-    return Labels([[None, "column"], ids], [[*ids, "column"]])
+    op = call.op
+
+    def unless_empty(weight: torch.Tensor, indices: torch.Tensor, *args: Any) -> Any:
+        if weight.shape[1]:
+            return op(weight, indices, *args)
+        # For a bad id, the kernel would raise another class of error than on the other ranks.
+        return weight.new_empty((*indices.shape, 0))
+
+    kernel = unless_empty if call["weight"].numel() else None
+    return Labels([[None, "column"], ids], [[*ids, "column"]], kernel=kernel, checked=(1,))
 
 
 @rule(aten.embedding_dense_backward)

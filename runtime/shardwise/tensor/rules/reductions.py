@@ -8,14 +8,14 @@ import torch
 
 from shardwise.tensor.placements import Shard
 from shardwise.tensor.rules.call import Call
-from shardwise.tensor.rules.rule import Answer, Labels, Rewrite, Whole, each_dim, rule
+from shardwise.tensor.rules.rule import Answer, Labels, Rewrite, Whole, each_dim, may_overflow, rule
 
 aten = torch.ops.aten
 
 
 @rule(aten.sum)
 def total(call: Call) -> Labels:
-    return Labels([each_dim(call["self"].dim())], [_kept(call)], linear=True)
+    return Labels([each_dim(call["self"].dim())], [_kept(call)], linear=not may_overflow(call))
 
 
 @rule(aten.mean)

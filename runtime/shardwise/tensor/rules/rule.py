@@ -3,6 +3,8 @@
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 
+import torch
+
 from shardwise.tensor.aliasing import Involution
 from shardwise.tensor.plan import Kernel
 from shardwise.tensor.rules.call import Call
@@ -28,6 +30,8 @@ class Labels:
     kernel: Kernel | None = None  # what to call on the pieces, if not the op
     flip: Involution | None = None  # a view is to be taken of a copy, with this applied
     warns: bool = False
+    # If the kernel raises for some values: the operands that may hold them, numbers aside.
+    checked: tuple[int, ...] | None = None
 
 
 @dataclass(frozen=True)
@@ -73,6 +77,11 @@ def rule(
 
 def has_out(op: Op) -> bool:
     return any(argument.is_out for argument in schema(op).arguments)
+
+
+def may_overflow(call: Call) -> bool:
+    """Whether arithmetic on an addend may leave the dtype's range, while the sum stays in it."""
+    return any(spec.dtype == torch.float16 for spec in call.specs)
 
 
 def each_dim(ndim: int, *whole: int) -> list[Hashable]:
