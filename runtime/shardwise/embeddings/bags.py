@@ -10,14 +10,14 @@ from shardwise.embeddings.batch import JaggedBatch, split_by_feature
 from shardwise.embeddings.named import ByName, holding
 from shardwise.embeddings.pooling import finish, weighted_sums
 from shardwise.embeddings.processors import reweigh, unsaved_buffers
-from shardwise.embeddings.tables import Table, check_tables, rows_by_feature
+from shardwise.embeddings.tables import Table, check_tables, first_weight, rows_by_feature
 
 
 class EmbeddingBags(nn.Module):
     """Looks up and pools every feature of a `JaggedBatch`, giving `{feature: [samples, dim]}`.
 
     `processors` maps a feature to a module whose `forward(ids, positions)` gives each id a weight.
-    Tables start from the standard normal distribution.
+    A table that has no `init` starts from the standard normal distribution.
     """
 
     def __init__(
@@ -32,7 +32,7 @@ class EmbeddingBags(nn.Module):
         given = _checked_processors({} if processors is None else processors, list(self._rows))
         self.tables = ByName(
             {
-                table.name: holding(nn.Parameter(torch.randn(table.rows, table.dim, device=device)))
+                table.name: holding(nn.Parameter(first_weight(table, device)))
                 for table in self._tables
             }
         )

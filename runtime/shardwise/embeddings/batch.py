@@ -1,8 +1,9 @@
 """A batch of bags of ids, and the checks that it passes before anything is looked up."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import accumulate
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -25,6 +26,20 @@ class JaggedBatch:
     values: Tensor
     lengths: Tensor
     weights: Tensor | None = None
+
+    def to(self, device: torch.device | str | int, non_blocking: bool = False) -> "JaggedBatch":
+        """This batch with its tensors on `device`. Their dtypes stay, and so does the gradient."""
+        if not isinstance(device, torch.device | str | int):
+            raise TypeError(
+                f"JaggedBatch.to got {device!r}. Pass a device: ids must keep their dtype, and "
+                "weights are cast to their table's."
+            )
+        moved: dict[str, Any] = {}
+        for name in ("values", "lengths", "weights"):
+            given = getattr(self, name)
+            if isinstance(given, Tensor):  # anything else is for the model to convert or refuse
+                moved[name] = given.to(device, non_blocking=non_blocking)
+        return replace(self, **moved)
 
 
 def split_by_feature(batch: JaggedBatch, rows: Mapping[str, int]) -> dict[str, Bags]:

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from shardwise.embeddings.bags import EmbeddingBags
+from shardwise.embeddings.bands import draw_band
 from shardwise.embeddings.plan import Shard
 from shardwise.embeddings.tables import Table
 
@@ -35,7 +36,7 @@ def draw_shard(
     generator = torch.Generator()
     for top in range(first - first % height, end, height):
         generator.manual_seed(seed + top)
-        band = torch.randn(height, table.dim, generator=generator, device="cpu")
+        band = draw_band(table, height, generator)
         start, stop = max(top, first), min(top + height, end)
         values[start - first : stop - first] = band[start - top : stop - top, shard.index[1]]
     return values

@@ -36,6 +36,10 @@ class Bags:
             self.origin and (self.origin[0].to(device), self.origin[1].to(device)),
         )
 
+    def part_of(self, whole: Tensor) -> Tensor:
+        """Of a value for each id of the whole bags, those of this part's ids."""
+        return whole if self.origin is None else whole.index_select(0, self.origin[1])
+
     def positions(self) -> Tensor:
         """Each id's place in its original bag."""
         count = len(self.ids)

@@ -33,6 +33,12 @@ class PositionWeights(nn.Module):
 
 def reweigh(bags: Bags, feature: str, factors: object, dtype: torch.dtype) -> Bags:
     """Multiply the weights of `bags` by what the feature's processor returned."""
+    weights = checked_factors(bags, feature, factors).to(dtype)
+    return replace(bags, weights=weights if bags.weights is None else bags.weights * weights)
+
+
+def checked_factors(bags: Bags, feature: str, factors: object) -> Tensor:
+    """What the feature's processor returned for `bags`, if that is one weight an id."""
     if not isinstance(factors, Tensor) or factors.shape != bags.ids.shape:
         got = f"shape {list(factors.shape)}" if isinstance(factors, Tensor) else repr(factors)
         raise ValueError(
@@ -45,8 +51,7 @@ def reweigh(bags: Bags, feature: str, factors: object, dtype: torch.dtype) -> Ba
             "Give it values with load_state_dict(state, assign=True), and make any of its tensors "
             "that the state lacks on a real device."
         )
-    weights = factors.to(dtype)
-    return replace(bags, weights=weights if bags.weights is None else bags.weights * weights)
+    return factors
 
 
 def unsaved_buffers(processors: nn.Module) -> list[tuple[nn.Module, str, Tensor]]:

@@ -47,13 +47,18 @@ def shard_embeddings(
     seeds = [draw_seed() if whole.is_meta else None for whole in wholes]
     dist.broadcast_object_list(seeds, group=group, group_src=0)
     routes = Routes(layouts, group)
+    drawn = {}
+    with comm.all_or_none(group):  # a table's `init` runs only on the ranks that hold some of it
+        for layout, whole, seed in zip(layouts, wholes, seeds, strict=True):
+            if seed is not None:
+                table, mine = layout.table, layout.shards[routes.rank]
+                drawn[table.name] = draw_shard(table, mine, seed, whole.dtype, place)
     shards = {}
-    for layout, whole, seed in zip(layouts, wholes, seeds, strict=True):
-        if seed is None:
-            values = _scatter(whole.detach(), layout, group).to(place)
-        else:
-            values = draw_shard(layout.table, layout.shards[routes.rank], seed, whole.dtype, place)
+    for layout, whole in zip(layouts, wholes, strict=True):
         table = layout.table
+        values = drawn.get(table.name)
+        if values is None:
+            values = _scatter(whole.detach(), layout, group).to(place)
         shards[table.name] = table_parameter(values, whole.requires_grad, table.sparse)
     _replicate(processors, group)
     trained = ShardedEmbeddings(routes, shards, {name: processors[name] for name in processors})

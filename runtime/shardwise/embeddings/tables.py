@@ -1,9 +1,14 @@
 """The description of one embedding table."""
 
 from collections import Counter
-from collections.abc import Iterable, Sequence
-from dataclasses import KW_ONLY, dataclass
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import KW_ONLY, dataclass, field
 from numbers import Integral
+
+import torch
+from torch import Tensor
+
+Init = Callable[[Tensor], object]
 
 
 @dataclass(frozen=True)
@@ -11,6 +16,7 @@ class Table:
     """A `rows` by `dim` table, in which the ids of each of `features` are looked up and pooled.
 
     `pooling` is "sum" or "mean". The table's gradient is a sparse tensor unless `sparse=False`.
+    `init` fills the weight in place, as the functions of `nn.init` do.
     """
 
     name: str
@@ -20,12 +26,14 @@ class Table:
     features: Sequence[str]
     pooling: str = "sum"
     sparse: bool = True
+    # Ranks compare their tables' reprs, and a function's has its address.
+    init: Init | None = field(default=None, repr=False)
 
     def __post_init__(self) -> None:
         _check_name("table", self.name)
-        for field in ("rows", "dim"):
-            size = positive_int(f"{field} of table {self.name!r}", getattr(self, field))
-            object.__setattr__(self, field, size)
+        for name in ("rows", "dim"):
+            size = positive_int(f"{name} of table {self.name!r}", getattr(self, name))
+            object.__setattr__(self, name, size)
         if isinstance(self.features, str) or not isinstance(self.features, Sequence):
             raise TypeError(
                 f"Table {self.name!r} got features={self.features!r}, which is not a list of "
@@ -40,6 +48,33 @@ class Table:
             raise ValueError(
                 f"Table {self.name!r} got pooling={self.pooling!r}. Pass 'sum' or 'mean'."
             )
+        if self.init is not None and not callable(self.init):
+            raise TypeError(
+                f"Table {self.name!r} got init={self.init!r}. Pass a function that fills the "
+                "weight, such as torch.nn.init.xavier_uniform_."
+            )
+
+
+def first_weight(table: Table, device: torch.device | str | None) -> Tensor:
+    """The whole table, before any training."""
+    if table.init is None:
+        return torch.randn(table.rows, table.dim, device=device)
+    weight = torch.empty(table.rows, table.dim, device=device)
+    if not weight.is_meta:
+        initialise(table.name, table.init, weight, weight)
+    return weight
+
+
+def initialise(name: str, init: Init, weight: Tensor, values: Tensor) -> None:
+    """Pass `weight` to a table's `init`, and check that it wrote all of `values`, its memory."""
+    values.fill_(torch.nan)
+    with torch.no_grad():
+        init(weight)
+    if values.max().isnan():
+        raise ValueError(
+            f"The init of table {name!r} left elements unset or nan. Fill all of its "
+            "argument in place, as in `lambda weight: weight.normal_(std=0.01)`."
+        )
 
 
 def check_tables(tables: Iterable[Table]) -> tuple[Table, ...]:

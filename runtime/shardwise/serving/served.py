@@ -13,12 +13,13 @@ from shardwise.embeddings.materialise import draw_seed, draw_shard, real_process
 from shardwise.embeddings.named import is_attribute
 from shardwise.embeddings.plan import Layout, lay_out
 from shardwise.embeddings.pooling import Bags
-from shardwise.embeddings.processors import unsaved_buffers
+from shardwise.embeddings.processors import PositionWeights, unsaved_buffers
 from shardwise.embeddings.tables import positive_int, rows_by_feature
 from shardwise.serving import stored
+from shardwise.serving.loading import LoadsWhole
 
 
-class ServedEmbeddings(nn.Module):
+class ServedEmbeddings(LoadsWhole):
     """What `shard_for_serving` returns.
 
     FX traces `forward`, so it touches tensors only through `stored`, and sizes are plain ints:
@@ -40,7 +41,7 @@ class ServedEmbeddings(nn.Module):
             for feature in layout.table.features:
                 bags = features[len(pooled)]
                 parts = [
-                    self._look_up(rank, layout, feature, share)
+                    self._look_up(rank, layout, feature, bags, share)
                     for rank, share in self._route(layout, bags).items()
                 ]
                 mode = layout.table.pooling
@@ -54,15 +55,21 @@ class ServedEmbeddings(nn.Module):
         shares = stored.split_rows(bags, layout.block_size, len(holders))
         return {rank: shares[rank] for rank in holders}
 
-    def _look_up(self, rank: int, layout: Layout, feature: str, bags: Bags) -> Tensor:
+    def _look_up(self, rank: int, layout: Layout, feature: str, whole: Bags, share: Bags) -> Tensor:
         owned: Any = self.ranks[rank]
-        weight = _member(owned.tables, layout.table.name, bags).weight
-        bags = stored.send(bags, weight)
+        weight = _member(owned.tables, layout.table.name, share).weight
+        share = stored.send(share, weight)
         if feature in owned.processors:
-            inputs = stored.ids_and_positions(bags)
-            factors = _member(owned.processors, feature, bags)(inputs[0], inputs[1])
-            bags = stored.weigh(bags, feature, factors, weight)
-        return stored.look_up(bags, weight, layout.shards[rank].rows.start)
+            # Only of our own processor is it known that an id's weight depends on no other id.
+            is_ours = type(owned.processors[feature]) is PositionWeights
+            needs_whole = layout.sharding == "row_wise" and not is_ours
+            seen = stored.send(whole, weight) if needs_whole else share
+            inputs = stored.ids_and_positions(seen)
+            factors = _member(owned.processors, feature, seen)(inputs[0], inputs[1])
+            if needs_whole:
+                factors = stored.share_of_factors(share, seen, feature, factors)
+            share = stored.weigh(share, feature, factors, weight)
+        return stored.look_up(share, weight, layout.shards[rank].rows.start)
 
 
 def shard_for_serving(

@@ -6,7 +6,7 @@ attributes never change: add a new name instead. The graph only passes `Bags` fr
 to the next, so that class may change freely.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch.fx
@@ -16,7 +16,8 @@ from shardwise.embeddings import pooling
 from shardwise.embeddings.batch import JaggedBatch, split_by_feature
 from shardwise.embeddings.named import ByName
 from shardwise.embeddings.pooling import Bags
-from shardwise.embeddings.processors import reweigh
+from shardwise.embeddings.processors import checked_factors, reweigh
+from shardwise.serving.loading import LoadsWhole
 
 
 class Members(ByName):
@@ -30,6 +31,22 @@ class TableShard(nn.Module):
         super().__init__()
         self.weight = nn.Parameter(weight, requires_grad=False)
         self._corner = corner
+
+
+class ServedGraph(LoadsWhole, torch.fx.GraphModule):
+    """What `trace` returns."""
+
+    def __reduce__(self) -> Any:
+        # FX rebuilds any subclass as a plain GraphModule.
+        return ServedGraph.reopen, super().__reduce__()
+
+    @classmethod
+    def reopen(cls, rebuild: Callable[..., torch.fx.GraphModule], arguments: Any) -> "ServedGraph":
+        plain = rebuild(*arguments)
+        graph = cls(plain, torch.fx.Graph(), class_name=cls.__name__)
+        vars(graph).update(vars(plain))
+        graph.graph = plain.graph
+        return graph
 
 
 @torch.fx.wrap
@@ -57,6 +74,12 @@ def ids_and_positions(bags: Bags) -> tuple[Tensor, Tensor]:
 @torch.fx.wrap
 def weigh(bags: Bags, feature: str, factors: Tensor, weight: Tensor) -> Bags:
     return reweigh(bags, feature, factors, weight.dtype)
+
+
+@torch.fx.wrap
+def share_of_factors(share: Bags, whole: Bags, feature: str, factors: Tensor) -> Tensor:
+    """Of what a processor gave for the `whole` bags, the weights of the ids in `share`."""
+    return share.part_of(checked_factors(whole, feature, factors).to(share.ids.device))
 
 
 @torch.fx.wrap

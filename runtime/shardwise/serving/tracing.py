@@ -6,6 +6,7 @@ from itertools import chain
 from torch import fx, nn
 
 from shardwise.serving.served import ServedEmbeddings
+from shardwise.serving.stored import ServedGraph
 
 
 class _ProcessorsAsLeaves(fx.Tracer):
@@ -30,7 +31,7 @@ def trace(served: nn.Module) -> fx.GraphModule:
 
     # Given the graph at once, GraphModule would keep only what the graph reads, in bare modules
     # that do not know where their shards belong.
-    module = fx.GraphModule(served, fx.Graph(), class_name="ServedGraph")
+    module = ServedGraph(served, fx.Graph(), class_name="ServedGraph")
     # The modules are the graph's own, so that `load_state_dict(assign=True)` changes no other.
     tensors = {id(tensor): tensor for tensor in chain(served.parameters(), served.buffers())}
     module.ranks = copy.deepcopy(served.ranks, tensors)

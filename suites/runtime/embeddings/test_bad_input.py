@@ -145,6 +145,8 @@ def test_a_rank_outside_the_group_is_refused(rank):
         (lambda: table(rows=0), ValueError, "rows of table 'items' must be at least 1, not 0"),
         (lambda: table(dim=2.0), TypeError, "dim of table 'items' must be an int, not 2.0"),
         (lambda: table(pooling="max"), ValueError, "pooling='max'"),
+        (lambda: table(init="uniform"), TypeError, "init='uniform'. Pass a function"),
+        (lambda: sw.JaggedBatch([], [], []).to(torch.half), TypeError, "Pass a device"),
         (lambda: sw.PositionWeights(0), ValueError, "max_length must be at least 1, not 0"),
         (lambda: sw.EmbeddingBags([]), ValueError, "tables is empty"),
         (lambda: sw.EmbeddingBags(table()), TypeError, "must be a list of Table"),

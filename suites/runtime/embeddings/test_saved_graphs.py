@@ -35,7 +35,11 @@ def sample_graph():
         sw.Table(name, rows=4, dim=2, features=[name], pooling="mean" if name == "rows" else "sum")
         for name in plan
     ]
-    bags = sw.EmbeddingBags(tables, processors={"rows": sw.PositionWeights(2)})
+    # A processor that is not ours, and that any release can import: it gives |id - position|.
+    tables.append(sw.Table("other", rows=4, dim=2, features=["other"]))
+    plan["other"] = "row_wise"
+    processors = {"rows": sw.PositionWeights(2), "other": torch.nn.L1Loss(reduction="none")}
+    bags = sw.EmbeddingBags(tables, processors=processors)
     state = {
         f"tables.{name}.weight": torch.tensor([[i, 10.0 * i] for i in range(4)]) for name in plan
     }
@@ -57,15 +61,17 @@ def names_in(graph):
 @pytest.mark.parametrize("path", SAVED, ids=lambda path: path.name)
 def test_a_graph_from_an_earlier_release_serves_and_takes_updates(path):
     graph = torch.load(path, weights_only=False)
-    batch = sw.JaggedBatch(
-        ["class", "rows", "type"], torch.tensor([1, 3] * 3), torch.tensor([2] * 3)
-    )
+    before = {"class": [[4, 40]], "rows": [[3.5, 35]], "type": [[4, 40]]}
+    after = {"class": [[6, 17]], "rows": [[5.5, 12]], "type": [[6, 17]]}
+    if path.name != "0.1.0.pt":
+        before["other"], after["other"] = [[7, 70]], [[11, 24]]
+    batch = sw.JaggedBatch(list(before), [1, 3] * len(before), [2] * len(before))
     pooled = {feature: output.tolist() for feature, output in graph(batch).items()}
-    assert pooled == {"class": [[4, 40]], "rows": [[3.5, 35]], "type": [[4, 40]]}
+    assert pooled == before
     for name in pooled:
         sw.update_rows(graph, name, torch.tensor([3]), torch.tensor([[5.0, 7.0]]))
     pooled = {feature: output.tolist() for feature, output in graph(batch).items()}
-    assert pooled == {"class": [[6, 17]], "rows": [[5.5, 12]], "type": [[6, 17]]}
+    assert pooled == after
 
 
 def test_graphs_hold_only_kept_names_and_the_saved_ones_cover_them_all():

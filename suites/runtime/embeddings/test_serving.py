@@ -138,9 +138,7 @@ def test_no_samples_no_ids_and_ranks_that_hold_nothing(sharding):
 def test_any_name_without_a_dot_works(name):
     bags = one_table(name, name).eval()
     assert list(bags.state_dict()) == [f"tables.{name}.weight", f"processors.{name}.weight"]
-    saved = io.BytesIO()
-    torch.save(traced(bags, {name: "row_wise"}), saved)
-    graph = copy.deepcopy(torch.load(io.BytesIO(saved.getvalue()), weights_only=False)).eval()
+    graph = copy.deepcopy(reopened(traced(bags, {name: "row_wise"}))).eval()
     sw.update_rows(graph, name, torch.tensor([4]), torch.ones(1, 2))
     bags.tables[name].weight.detach()[4] = 1
     batch = sw.JaggedBatch([name], torch.tensor([1, 4, 2]), torch.tensor([2, 1]))
@@ -180,6 +178,85 @@ def test_a_served_model_is_an_independent_copy_for_inference():
         assert not module.training
         assert_close(module(batch), expected)
         assert not any(output.requires_grad for output in module(batch).values())
+
+
+class Softmax(nn.Module):
+    """Gives each id a weight that depends on all the others."""
+
+    def forward(self, ids, positions):
+        return (ids - positions).double().softmax(0)
+
+
+@pytest.mark.parametrize("sharding", SHARDINGS)
+def test_a_processor_sees_all_the_ids_of_its_feature(sharding):
+    bags, batch = mixed_model(), mixed_batch(0)
+    batch = replace(batch, weights=torch.rand(len(batch.values)))
+    bags.processors["row_wise_ids"] = Softmax()
+    served = sw.shard_for_serving(bags, {"row_wise": sharding}, world_size=3)
+    for module in (served, sw.trace(served)):
+        assert_close(module(batch), bags(batch))
+
+
+def reopened(graph):
+    saved = io.BytesIO()
+    torch.save(graph, saved)
+    return torch.load(io.BytesIO(saved.getvalue()), weights_only=False)
+
+
+FORMS = {
+    "served": lambda served: served,
+    "graph": sw.trace,
+    "copied": lambda served: copy.deepcopy(sw.trace(served)),
+    "reopened": lambda served: reopened(reopened(sw.trace(served))),
+}
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_a_load_that_raises_changes_nothing(form):
+    def zeros(plan=MIXED_PLAN, world_size=2):
+        state = sw.shard_for_serving(mixed_model(), plan, world_size=world_size).state_dict()
+        for tensor in state.values():
+            tensor.zero_()
+        return state
+
+    module = FORMS[form](sw.shard_for_serving(mixed_model(), MIXED_PLAN, world_size=2))
+    before, good = copy.deepcopy(module.state_dict()), zeros()
+    last = list(good)[-1]
+    partial = {key: value for key, value in good.items() if key != last}
+    bad = {
+        "size mismatch": zeros(MIXED_PLAN | {"column_wise": "row_wise"}),
+        "Unexpected key": zeros(world_size=3),
+        "Missing key": partial,
+    }
+    for message, state in bad.items():
+        for assign in (False, True):
+            with pytest.raises(RuntimeError, match=message):
+                module.load_state_dict(state, assign=assign)
+    with pytest.raises(RuntimeError, match="meta"):
+        module.load_state_dict(good | {last: good[last].to("meta")})
+    assert_close(module.state_dict(), before)
+
+    assert module.load_state_dict(partial, strict=False).missing_keys == [last]
+    assert_close(dict(module.state_dict()), good | {last: before[last]})
+    module.load_state_dict(good)
+    for tensor in good.values():  # the trial must not make the real load share them
+        tensor.add_(1)
+    assert not any(tensor.any() for tensor in module.state_dict().values())
+
+
+@pytest.mark.ranks(1, device="accelerator")
+def test_a_batch_moves_to_a_device_with_its_dtypes_and_gradient(rank_device):
+    bags, weights = one_table(), torch.tensor([2.0, 3.0], requires_grad=True)
+    batch = sw.JaggedBatch(["clicks"], torch.tensor([1, 4]).int(), torch.tensor([2]), weights)
+    moved = batch.to(rank_device, non_blocking=True)
+    for name in ("values", "lengths", "weights"):
+        assert getattr(batch, name).is_cpu
+        assert getattr(moved, name).device.type == rank_device.type
+        assert_close(getattr(moved, name).cpu(), getattr(batch, name))
+    gradients = [torch.autograd.grad(bags(b)["clicks"].sum(), weights) for b in (moved, batch)]
+    assert_close(*gradients)
+    listed = sw.JaggedBatch(["clicks"], [1, 4], [2]).to(rank_device)
+    assert_close(bags(listed), bags(replace(batch, weights=None)))
 
 
 def test_graphs_of_one_meta_model_come_alive_separately():
