@@ -16,7 +16,7 @@ def disagreement(operations: Sequence[Operation]) -> str | None:
         if _signature(operation) != expected:
             return _contrast(0, operations[0], rank, operation)
     if operations[0].op == "all_to_all_single":
-        return _uneven_exchange(operations)
+        return _uneven_all_to_all(operations)
     for rank, tensor, other_rank, other in _paired_as_memory(operations):
         if _memory_order(tensor) != _memory_order(other):
             return (
@@ -28,7 +28,9 @@ def disagreement(operations: Sequence[Operation]) -> str | None:
 
 
 def message_disagreement(source: int, send: Operation, target: int, recv: Operation) -> str | None:
-    (sent,), (buffer,) = tensors_of(send)[0], tensors_of(recv)[0]
+    """Say how a message differs from the tensor that is to receive it, if it does."""
+    (sent,), _ = tensors_of(send)
+    (buffer,), _ = tensors_of(recv)
     if (sent.dtype, sent.numel()) != (buffer.dtype, buffer.numel()):
         return _contrast(source, send, target, recv)
     return None
@@ -79,7 +81,7 @@ def _layout(tensor: torch.Tensor) -> str:
     return f"shape {list(tensor.shape)} and strides {list(tensor.stride())}"
 
 
-def _uneven_exchange(operations: Sequence[Operation]) -> str | None:
+def _uneven_all_to_all(operations: Sequence[Operation]) -> str | None:
     size = len(operations)
     sent, expected = [], []
     for operation in operations:

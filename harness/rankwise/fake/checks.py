@@ -24,6 +24,7 @@ def tensors_of(operation: Operation) -> tuple[Tensors, Tensors]:
 
 
 def check(operation: Operation, rank: int, size: int) -> None:
+    """Raise if this rank, of a group of this size, cannot make the call."""
     op = operation.op
     if op in ("barrier", "monitored_barrier"):
         return
@@ -66,6 +67,8 @@ def check(operation: Operation, rank: int, size: int) -> None:
     elif op == "gather" and rank == operation.root:
         _require_length(op, "output", outputs, size)
         _require_like(op, inputs[0], outputs)
+    elif op == "gather_into_tensor" and rank == operation.root:
+        _check_gathered(inputs[0], outputs[0], size)
     elif op == "scatter":
         if rank == operation.root:
             _require_length(op, "input", inputs, size)
@@ -166,6 +169,17 @@ def _require_gapless(op: str, tensors: Tensors) -> None:
                 f"a tensor of shape {list(tensor.shape)} and strides {list(tensor.stride())} has "
                 "gaps or overlaps, so gloo would give wrong values. Pass tensor.contiguous()",
             )
+
+
+def _check_gathered(part: torch.Tensor, whole: torch.Tensor, size: int) -> None:
+    op = "gather_into_tensor"
+    if whole.dtype != part.dtype:
+        raise _refusal(op, f"invalid tensor type (expected {part.dtype}, got {whole.dtype})")
+    if not whole.is_contiguous():
+        raise _refusal(op, "the output tensor must be contiguous")
+    if whole.numel() != size * part.numel():
+        counts = f"expected {size * part.numel()} elements, got {whole.numel()}"
+        raise _refusal(op, f"invalid output tensor size ({counts})")
 
 
 def _check_splits(tensor: torch.Tensor, splits: Sequence[int], size: int) -> None:

@@ -4,16 +4,17 @@ import os
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any
 from urllib.parse import parse_qsl, urlparse
 
 import torch.distributed as dist
 
+from rankwise.dispatch import groups
+from rankwise.dispatch.hooks import Stage
 from rankwise.fake import group, internals
-from rankwise.fake.channel import Channel
+from rankwise.fake.endpoint import Endpoint
+from rankwise.fake.exchange import Exchange
 from rankwise.fake.futures import Promises
 from rankwise.fake.group import BACKEND, ThreadGroup
-from rankwise.fake.member import Member
 from rankwise.fake.scheduler import Scheduler
 from rankwise.fake.store import Table, ThreadStore
 from rankwise.verdict.operation import Watcher
@@ -25,11 +26,13 @@ _SIMULATED = {BACKEND, "gloo", "nccl", "undefined"}
 class _Gathering:
     """A group that some of its members have yet to make."""
 
-    channel: Channel
+    exchange: Exchange
     owners: dict[int, int] = field(default_factory=dict)  # thread ranks, by rank in the group
 
 
 class Formation:
+    """Brings the members of each new group together, and gives each its `ThreadGroup`."""
+
     def __init__(self, size: int, scheduler: Scheduler, watchers: Sequence[Watcher]) -> None:
         self._size = size
         self._scheduler = scheduler
@@ -45,11 +48,14 @@ class Formation:
         self._in_init_group = False
 
     def install(self) -> None:
+        internals.check_names()
         dist.Backend.register_backend(
             BACKEND, self._create, extended_api=True, devices=["cpu", "cuda", "sim"]
         )
-        internals.redirect_groups(BACKEND, self._simulates, self._rendezvous)
-        self._library = group.install()
+        groups.add_hook(Stage.SIMULATE, _substitute)
+        internals.pass_for_gloo_in_monitored_barrier(BACKEND)
+        internals.replace_rendezvous(self._rendezvous)
+        group.install()
         self._promises.install()
 
     def init_group(self) -> None:
@@ -62,46 +68,49 @@ class Formation:
         finally:
             self._in_init_group = False
 
-    def _simulates(self, backend: str) -> bool:
-        """Say whether to stand in for a backend: "gloo", or a list like "cpu:gloo,cuda:nccl"."""
-        return all(part.rpartition(":")[2] in _SIMULATED for part in backend.split(","))
-
-    def _create(self, request: Any, _options: object) -> ThreadGroup:
-        scheduler, owner = self._scheduler, self._scheduler.rank()
-        rank, size = request.group_rank, request.group_size
+    def _create(self, request: internals.BackendRequest, _options: object) -> ThreadGroup:
+        owner = self._scheduler.rank()
+        rank = request.group_rank
+        size = request.group_size
         if not 0 <= rank < size <= self._size:
             raise ValueError(
                 f"Cannot be rank {rank} of {size}: this test has {self._size} thread ranks."
             )
         key = request.group_id, size, tuple(request.global_ranks_in_group)
-        gatherings = self._gatherings[key]
-        gathering = next((each for each in gatherings if rank not in each.owners), None)
-        if gathering is None:
-            gathering = _Gathering(Channel(scheduler, size))
-            gatherings.append(gathering)
-        owners = gathering.owners
-        owners[rank] = owner
-        if len(owners) == size:
-            gatherings.remove(gathering)
-            if not gatherings:
-                del self._gatherings[key]
-            for other in owners.values():
-                scheduler.wake(other)
-
+        gathering = self._join(key, rank, size)
         timeout = internals.seconds(request.timeout)
         # Reused ranks skip init_group, so it must leave the schedule as it found it.
         if not self._in_init_group:
-            scheduler.offer()
-            if not scheduler.block(lambda: len(owners) == size, timeout):
-                absent = [other for other in range(size) if other not in owners]
-                raise dist.DistStoreError(
-                    f"wait timeout after {timeout:g} s: ranks {absent} of the new group never "
-                    "made it."
-                )
-        member = Member(
-            gathering.channel, rank, size, scheduler, self._watchers[owner], self._promises, timeout
+            self._await_members(gathering, size, timeout)
+        watcher = self._watchers[owner]
+        endpoint = Endpoint(
+            gathering.exchange, rank, size, self._scheduler, watcher, self._promises, timeout
         )
-        return ThreadGroup(member, request.store)
+        return ThreadGroup(endpoint, request.store)
+
+    def _join(self, key: Hashable, rank: int, size: int) -> _Gathering:
+        """Take a place in the oldest such group that lacks this rank, or in a new one."""
+        gatherings = self._gatherings[key]
+        gathering = next((each for each in gatherings if rank not in each.owners), None)
+        if gathering is None:
+            gathering = _Gathering(Exchange(self._scheduler, size))
+            gatherings.append(gathering)
+        gathering.owners[rank] = self._scheduler.rank()
+        if len(gathering.owners) == size:
+            gatherings.remove(gathering)
+            if not gatherings:
+                del self._gatherings[key]
+            for owner in gathering.owners.values():
+                self._scheduler.wake(owner)
+        return gathering
+
+    def _await_members(self, gathering: _Gathering, size: int, timeout: float | None) -> None:
+        self._scheduler.offer()
+        if not self._scheduler.block(lambda: len(gathering.owners) == size, timeout):
+            absent = [rank for rank in range(size) if rank not in gathering.owners]
+            raise dist.DistStoreError(
+                f"wait timeout after {timeout:g} s: ranks {absent} of the new group never made it."
+            )
 
     def _rendezvous(
         self, url: str, rank: int = -1, world_size: int = -1, **_options: object
@@ -133,3 +142,15 @@ class Formation:
         store = ThreadStore(self._scheduler, self._tables[address, self._connections[visitor]])
         self._stores.append(store)
         return store
+
+
+def _substitute(proceed: groups.Proceed, request: groups.GroupRequest) -> groups.Made:
+    """Make a thread group in place of one that would block the thread."""
+    asked_for = request.backend  # "gloo", or a list like "cpu:gloo,cuda:nccl"
+    if any(part.rpartition(":")[2] not in _SIMULATED for part in asked_for.split(",")):
+        return proceed(request)
+    options = {**request.options, "device_id": None}  # torch would connect to a device at once
+    made, store = proceed(request._replace(backend=dist.Backend(BACKEND), options=options))
+    if store is not None and asked_for != "undefined":
+        internals.rename_backend(made, asked_for, store)
+    return made, store

@@ -1,6 +1,5 @@
 """Futures of calls. Waiting on torch's own would block the thread without giving up the turn."""
 
-import functools
 import os
 from collections import defaultdict, deque
 from collections.abc import Callable
@@ -8,8 +7,10 @@ from typing import Any, Protocol
 
 import torch
 
+from rankwise.dispatch import waits
+from rankwise.dispatch.hooks import Stage
 from rankwise.fake import internals
-from rankwise.fake.channel import Call
+from rankwise.fake.exchange import Part
 from rankwise.fake.scheduler import Scheduler
 from rankwise.fake.sleep import poll_failed
 from rankwise.verdict.operation import Watcher
@@ -22,7 +23,9 @@ _CALLBACK_PATIENCE = 2.0
 
 
 class Promised(Protocol):
-    call: Call
+    """The work behind a future."""
+
+    part: Part
     ticket: int
     watcher: Watcher
 
@@ -46,7 +49,7 @@ class Promises:
             ("then", self._before_callback),
             ("add_done_callback", self._before_callback),
         ):
-            setattr(internals.Future, name, self._wrap(getattr(internals.Future, name), prelude))
+            waits.add_hook(internals.Future, name, Stage.SIMULATE, self._hook_with(prelude))
         os.register_at_fork(after_in_child=self._pending.clear)
 
     def future_of(self, work: Promised) -> Future:
@@ -54,24 +57,25 @@ class Promises:
         # Only an error raised by a callback reaches the futures chained to this one.
         unclaimed = [work]
         future = self._then(trigger, lambda _: unclaimed.pop().value())
-        pending = self._pending[work.call.owner]
+        pending = self._pending[work.part.owner]
         pending[future] = work
 
         def complete() -> None:
             del pending[future]
             trigger.set_result(None)
 
-        if work.call.done:
-            self._scheduler.assign(work.call.owner, complete)
+        if work.part.done:
+            self._scheduler.assign(work.part.owner, complete)
         else:
-            work.call.errand = complete
+            work.part.errand = complete
         if internals.in_backward():
-            self._complete_for_backward(work.call.owner, future)
+            self._complete_for_backward(work.part.owner, future)
         return future
 
     def _complete_for_backward(self, rank: int, future: Future) -> None:
         """Complete a future before DDP waits for it in C++, where nothing can hand over."""
-        pending, due = self._pending[rank], self._due[rank]
+        pending = self._pending[rank]
+        due = self._due[rank]
         due.append(future)
 
         def complete_all() -> None:
@@ -85,23 +89,19 @@ class Promises:
         else:
             complete_all()
 
-    def _wrap(
-        self,
-        method: Callable[..., object],
-        prelude: Callable[[Future, dict[Future, Promised]], None],
-    ) -> Callable[..., object]:
-        @internals.untraced
-        @functools.wraps(method)
-        def wrapper(future: Future, *args: object) -> object:
+    def _hook_with(self, prelude: Callable[[Future, dict[Future, Promised]], None]) -> waits.Method:
+        """Make a hook that runs `prelude` first, if the future may need other ranks to run."""
+
+        def hook(proceed: waits.Method, future: Future, *args: object) -> object:
             rank = self._scheduler.caller()
             if rank is None and any(future in each for each in list(self._pending.values())):
                 raise self._scheduler.refusal()
             pending = self._pending.get(rank)
             if pending and not self._done(future):
                 prelude(future, pending)
-            return method(future, *args)
+            return proceed(future, *args)
 
-        return wrapper
+        return hook
 
     def _before_wait(self, future: Future, pending: dict[Future, Promised]) -> None:
         while pending and not self._done(future):
@@ -111,7 +111,8 @@ class Promises:
         # A chained future does not say which call it comes from, so with several to choose from
         # the wait is reported as one that proves nothing.
         awaited = future if future in pending else next(iter(pending))
-        work, guessed = pending[awaited], awaited is not future and len(pending) > 1
+        work = pending[awaited]
+        guessed = awaited is not future and len(pending) > 1
         with work.watcher.waiting(work.ticket, timed=guessed):
             self._scheduler.block(lambda: self._done(future) or awaited not in pending)
 

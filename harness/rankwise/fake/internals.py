@@ -2,28 +2,35 @@
 
 import functools
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 from datetime import timedelta
-from typing import Any, TypeVar
+from operator import attrgetter
+from typing import Any
 
 import torch
 import torch.distributed as dist
 
-_F = TypeVar("_F", bound=Callable[..., Any])
+from rankwise.dispatch.internals import NO_BACKWARD, current_backward
+from rankwise.dispatch.internals import Future as Future
+from rankwise.dispatch.internals import at_end_of_backward as at_end_of_backward
+from rankwise.dispatch.internals import untraced as untraced
+from rankwise.patching import patch
 
+# Torch's stubs lack most of the names below.
 _C: Any = torch._C
 _native: Any = _C._distributed_c10d
 _c10d: Any = dist.distributed_c10d
 _Key = _C.DispatchKey
 
-# What chaining a future returns; the public torch.futures.Future is a subclass.
-Future: Any = _C.Future
+# What torch gives the function that makes a registered backend's group.
+BackendRequest = torch._C._distributed_c10d._DistributedBackendOptions
 
 # Torch's C++ falls back from a new name to its old one, so overriding both would recurse.
 _RENAMED = {
     "allgather_into_tensor_coalesced": "all_gather_single_coalesced",
     "alltoall_base": "all_to_all_single",
+    "gather_into_tensor": "gather_single",
     "reduce_scatter_tensor_coalesced": "reduce_scatter_single_coalesced",
 }
 
@@ -38,17 +45,20 @@ GROUP_METHODS = [
 ]
 
 
-def untraced(function: _F) -> _F:
-    """Keep torch.compile out of a function that a compiled one calls at a graph break.
-
-    Unlike torch.compiler.disable, this adds no frame and no time to a call.
-    """
-    frames = _C._dynamo.eval_frame
-    skip = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.SKIP)
-    frames.set_code_exec_strategy(function.__code__, skip)
-    # And this keeps it from being inlined.
-    vars(function)["_torchdynamo_disable"] = True
-    return function
+def check_names() -> None:
+    """Raise AttributeError now, not in a test, if torch lacks what the functions below use."""
+    attrgetter(
+        "_ExcludeDispatchKeyGuard",
+        "_current_autograd_node",
+        "_functions.AccumulateGrad",
+        "_get_privateuse1_backend_name",
+        "_distributed_c10d._allow_inflight_collective_as_graph_input",
+        "_distributed_c10d.FakeProcessGroup._create_internal",
+        "_distributed_c10d.PrefixStore._underlying_non_prefix_store",
+        "_distributed_c10d.ProcessGroup._register_backend",
+        "_distributed_c10d.ProcessGroup._set_default_backend",
+    )(_C)
+    attrgetter("_process_group_name", "_update_default_pg", "default_pg_timeout")(_c10d)
 
 
 def seconds(timeout: timedelta | None) -> float | None:
@@ -58,25 +68,7 @@ def seconds(timeout: timedelta | None) -> float | None:
     return timeout.total_seconds()
 
 
-# Operators
-
-
-def signature(operator: Any) -> tuple[list[str], bool]:
-    """Return the names of an operator's arguments, and whether it also returns its first."""
-    schema = operator._schema
-    return [argument.name for argument in schema.arguments], len(schema.returns) == 2
-
-
-def is_meta(keys: Any) -> bool:
-    return bool(keys.has(_Key.Meta))
-
-
-_BACKENDS = _C._dispatch_keyset_full_after(_Key.BackendSelect)
-
-
-def redispatch(operator: Any, keys: Any, args: Sequence[object]) -> object:
-    return operator.redispatch(keys & _BACKENDS, *args)
-
+# Calls
 
 _OBSERVERS = functools.reduce(
     lambda keys, name: keys | _C.DispatchKeySet(getattr(_Key, name)),
@@ -110,17 +102,12 @@ def premultiplier(reduce_op: Any) -> float | torch.Tensor:
 
 
 def in_backward() -> bool:
-    return bool(_C._current_graph_task_id() != -1)
+    return current_backward() != NO_BACKWARD
 
 
 def accumulating_gradient() -> bool:
     """Say whether the caller is in a hook on a parameter, as DDP is when it starts a bucket."""
     return isinstance(_C._current_autograd_node(), _C._functions.AccumulateGrad)
-
-
-def at_end_of_backward(callback: Callable[[], None]) -> None:
-    engine: Any = torch.autograd.Variable._execution_engine
-    engine.queue_callback(callback)
 
 
 def tracks_inflight() -> bool:
@@ -163,36 +150,28 @@ def init_default_group(backend: str, store: dist.Store, rank: int, ranks: dict[i
     _c10d._world.pg_group_ranks[group] = ranks
 
 
-def redirect_groups(
-    substitute: str, simulates: Callable[[str], bool], rendezvous: Callable[..., object]
-) -> None:
-    """Make groups on `substitute` in place of other backends, which would block the thread."""
-    make_group, get_backend = _c10d._new_process_group_helper, _c10d.get_backend
+def rename_backend(group: dist.ProcessGroup, backend: str, store: dist.Store) -> None:
+    """Make `get_backend` give this name for a group."""
+    _c10d._world.pg_map[group] = backend, store
 
-    @functools.wraps(make_group)
-    def make_substitute(
-        size: int, rank: int, ranks: list[int], backend: str, *args: Any, **kwargs: Any
-    ) -> object:
-        if not simulates(backend):
-            return make_group(size, rank, ranks, backend, *args, **kwargs)
-        # With a device, torch would connect to it at once.
-        kwargs["device_id"] = None
-        group, store = make_group(size, rank, ranks, dist.Backend(substitute), *args, **kwargs)
-        if store is not None and backend != "undefined":
-            _c10d._world.pg_map[group] = backend, store  # get_backend gives what was asked for
-        return group, store
+
+def pass_for_gloo_in_monitored_barrier(name: str) -> None:
+    """Let `monitored_barrier` take a backend's groups. `test_canaries.py` watches the frame."""
+    get_backend = _c10d.get_backend
 
     @functools.wraps(get_backend)
     def get_backend_or_gloo(group: dist.ProcessGroup | None = None) -> object:
         backend = get_backend(group)
-        # monitored_barrier refuses any backend that is not called gloo.
-        if backend == substitute and sys._getframe(1).f_code.co_name == "monitored_barrier":
+        if backend == name and sys._getframe(1).f_code.co_name == "monitored_barrier":
             return dist.Backend.GLOO
         return backend
 
-    _c10d._new_process_group_helper = make_substitute
-    _c10d.get_backend = get_backend_or_gloo
-    _c10d.rendezvous = rendezvous
+    reason = "monitored_barrier refuses any backend that is not called gloo"
+    patch(_c10d, "get_backend", get_backend_or_gloo, reason=reason)
+
+
+def replace_rendezvous(rendezvous: Callable[..., object]) -> None:
+    patch(_c10d, "rendezvous", rendezvous, reason="meeting at a port or a file blocks the thread")
 
 
 def innermost_store(store: dist.Store) -> dist.Store:

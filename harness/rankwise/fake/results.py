@@ -40,11 +40,13 @@ def host_copy(tensor: torch.Tensor) -> torch.Tensor:
 
 def compute(operations: Sequence[Operation], inputs: Sequence[Tensors]) -> list[Tensors]:
     """Return each rank's values for its `targets`. The operations must agree."""
-    first, size = operations[0], len(operations)
-    op, root = first.op, first.root or 0
+    size = len(operations)
+    op = operations[0].op
+    root = operations[0].root or 0
+    reduce_op = operations[0].reduce_op or "SUM"
 
     def reduced(tensors: Tensors) -> torch.Tensor:
-        return _reduce(tensors, first.reduce_op or "SUM", size)
+        return _reduce(tensors, reduce_op, size)
 
     def columns() -> list[Tensors]:
         return list(zip(*inputs, strict=True))
@@ -68,6 +70,8 @@ def compute(operations: Sequence[Operation], inputs: Sequence[Tensors]) -> list[
         return [gathered * len(inputs[0]) if op == "all_gather" else gathered] * size
     if op.startswith("all_gather_into_tensor"):
         return [[_concatenate(column) for column in columns()]] * size
+    if op == "gather_into_tensor":
+        return for_root([_concatenate(column) for column in columns()])
     if op == "scatter":
         return [[host_copy(tensor)] for tensor in inputs[root]]
     if op == "reduce_scatter":
@@ -78,7 +82,7 @@ def compute(operations: Sequence[Operation], inputs: Sequence[Tensors]) -> list[
     if op == "all_to_all":
         return [[host_copy(tensor) for tensor in column] for column in columns()]
     if op == "all_to_all_single":
-        return _exchange(operations, [tensors[0].cpu().reshape(-1) for tensors in inputs])
+        return _all_to_all(operations, [tensors[0].cpu().reshape(-1) for tensors in inputs])
     raise ValueError(f"{op} is not a collective.")
 
 
@@ -96,7 +100,8 @@ def _reduce(tensors: Tensors, reduce_op: str, size: int) -> torch.Tensor:
         for tensor in tensors[1:]:
             total = total + tensor.cpu()
         return total.coalesce()
-    combine, shape = _COMBINE[reduce_op], total.shape
+    combine = _COMBINE[reduce_op]
+    shape = total.shape
     for tensor in tensors[1:]:
         operand = tensor.cpu()
         combine(total, operand if operand.shape == shape else operand.reshape(shape), out=total)
@@ -107,7 +112,7 @@ def _concatenate(tensors: Tensors) -> torch.Tensor:
     return torch.cat([tensor.cpu().reshape(-1) for tensor in tensors])
 
 
-def _exchange(operations: Sequence[Operation], flat: Tensors) -> list[Tensors]:
+def _all_to_all(operations: Sequence[Operation], flat: Tensors) -> list[Tensors]:
     size = len(operations)
     if not any(operation.input_splits or operation.output_splits for operation in operations):
         # A transpose, which spares large groups a tensor for each pair of ranks.

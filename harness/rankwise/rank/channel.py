@@ -21,6 +21,8 @@ _decode_small = lru_cache(maxsize=1024)(pickle.loads)
 
 
 class Channel:
+    """One end of a socket that carries whole messages."""
+
     def __init__(self, connection: socket.socket) -> None:
         self.socket = connection
         self.closed = False  # the other end has gone
@@ -47,16 +49,23 @@ class Channel:
         except ConnectionError:
             data = b""
         self.closed = not data
-        buffer, start = self._buffer, 0
-        buffer += data
+        self._buffer += data
         messages = list(self._unread)
         self._unread.clear()
-        while (body := start + _LENGTH.size) <= len(buffer):
-            end = body + _LENGTH.unpack_from(buffer, start)[0]
-            if end > len(buffer):
+        return messages + self._decode()
+
+    def _decode(self) -> list[Any]:
+        """Take the whole messages out of the buffer."""
+        buffer = self._buffer
+        messages = []
+        start = 0
+        while start + _LENGTH.size <= len(buffer):
+            (length,) = _LENGTH.unpack_from(buffer, start)
+            body = start + _LENGTH.size
+            if body + length > len(buffer):
                 break
-            pickled = bytes(buffer[body:end])
-            messages.append((_decode_small if end - body < _SMALL else pickle.loads)(pickled))
-            start = end
+            decode = _decode_small if length < _SMALL else pickle.loads
+            messages.append(decode(bytes(buffer[body : body + length])))
+            start = body + length
         del buffer[:start]
         return messages

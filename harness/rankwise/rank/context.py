@@ -11,13 +11,13 @@ if TYPE_CHECKING:
 
     import torch
 
-    from rankwise.devices.sim import Account
+    from rankwise.devices.account import Account
     from rankwise.fake import RankState
     from rankwise.rank.observer import Observer
 
 
 class SupervisorLink(Protocol):
-    """A rank's line to its supervisor."""
+    """How a rank talks to its supervisor."""
 
     def send(self, message: Message) -> None: ...
 
@@ -29,6 +29,8 @@ class SupervisorLink(Protocol):
 
 
 class Rank:
+    """One rank, and where it stands in the test that it is running."""
+
     def __init__(
         self,
         number: int,
@@ -36,10 +38,14 @@ class Rank:
         device: "torch.device",
         observer: "Observer",
         account: "Account",
-        line: SupervisorLink,
+        link: SupervisorLink,
     ) -> None:
-        self.number, self.layout, self.device = number, layout, device
-        self.observer, self.account, self._line = observer, account, line
+        self.number = number
+        self.layout = layout
+        self.device = device
+        self.observer = observer
+        self.account = account
+        self._link = link
         self.seed = 0
         self.parked = False  # held or finished: its main thread makes no calls
         self.cut_short = False  # by a failure or a skip
@@ -49,7 +55,9 @@ class Rank:
         self.seed = job.seed
         self.observer.begin(job.trace)
         self.account.reset_peak()
-        self.parked, self.cut_short, self.error = False, False, None
+        self.parked = False
+        self.cut_short = False
+        self.error = None
 
     def end_phase(self, end: PhaseEnded, error: BaseException | None = None) -> None:
         """Report a phase, and after one that did not pass, wait to be released.
@@ -61,36 +69,37 @@ class Rank:
         holds = end.outcome != "passed" and end.phase != "teardown"
         with self.observer.lock:
             self.parked = holds
-            self.cut_short |= holds
-            self._line.send(end)
+            if holds:
+                self.cut_short = True
+            self._link.send(end)
         if holds:
-            self._line.hold()
+            self._link.hold()
             self.parked = False
 
     def remark(self, payload: object) -> None:
-        self._line.send(Remark(payload))
+        self._link.send(Remark(payload))
 
     def say(self, text: str) -> None:
-        self._line.send(Said(text))
+        self._link.send(Said(text))
 
     def debugger(self) -> Debugger:
-        return Debugger(self.number, self._line.send, self._line.read_line)
+        return Debugger(self.number, self._link.send, self._link.read_line)
 
 
 class Runner(Protocol):
-    """Runs tasks in a host. It is made before the fork, so each host has its own copy."""
+    """Runs tasks in a rank process. It is made before the fork, so each has its own copy."""
 
     def warm_up(self) -> None:
-        """Do in the template, before the fork, what every host needs alike."""
+        """Do in the template, before the fork, what every rank process needs alike."""
 
     def prepare(self, layout: Layout) -> "Sequence[RankState]":
-        """Get a new host ready, and give the state that each thread rank needs its own of."""
+        """Get a new rank process ready. Return the state that each thread rank has a copy of."""
 
     def run(self, rank: Rank, task: Any) -> None:
         """Run a task, and end its phases: the call only if the setup passed."""
 
 
-# One rank a process, or one at a time on threads, where it changes at each handover.
+# The one record of which rank is running. On threads it changes at each handover.
 running: Rank | None = None
 
 

@@ -4,15 +4,18 @@ import pdb
 import sys
 from collections.abc import Callable
 from types import FrameType, TracebackType
-from typing import IO, Any, cast
+from typing import IO, cast
 
 from rankwise.rank.frames import Origin, origin
 from rankwise.rank.messages import Message, Prompt, Resumed
 
 
 class _Console:
+    """The file that pdb reads and writes."""
+
     def __init__(self, send: Callable[[Message], None], read_line: Callable[[], str]) -> None:
-        self._send, self._read_line = send, read_line
+        self._send = send
+        self._read_line = read_line
         self._written: list[str] = []
 
     def write(self, text: str) -> int:
@@ -30,11 +33,14 @@ class _Console:
         self._send(Resumed(self._take(), quit))
 
     def _take(self) -> str:
-        text, self._written = "".join(self._written), []
+        text = "".join(self._written)
+        self._written.clear()
         return text
 
 
 class Debugger(pdb.Pdb):
+    """A pdb whose prompts and answers are messages."""
+
     def __init__(
         self, rank: int, send: Callable[[Message], None], read_line: Callable[[], str]
     ) -> None:
@@ -61,7 +67,9 @@ class Debugger(pdb.Pdb):
             self.interaction(where, None)
         self._console.let_go(self.quitting)
 
-    def get_stack(self, f: Any, t: Any) -> tuple[list[tuple[FrameType, int]], int]:
+    def get_stack(
+        self, f: FrameType | None, t: TracebackType | None
+    ) -> tuple[list[tuple[FrameType, int]], int]:
         """Start in the innermost frame that is the user's, not in torch's or the harness's."""
         stack, index = super().get_stack(f, t)
         if self.botframe is None:

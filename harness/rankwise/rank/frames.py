@@ -1,10 +1,14 @@
-"""Tells the user's frames from torch's and ours, and turns them into lines for a report."""
+"""Tells the user's frames from torch's and ours, and turns them into lines for a report.
+
+`test_canaries.py` fails when a library moves a file or a function that is named here.
+"""
 
 import linecache
 import os
 import re
 import sys
 import sysconfig
+import threading
 import traceback
 from collections.abc import Iterable, Iterator, Sequence
 from enum import Enum, auto
@@ -17,6 +21,7 @@ _OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _STDLIB = os.path.dirname(sysconfig.__file__).removesuffix(f"{os.sep}sysconfig") + os.sep
 _INSTALLED = re.compile(r".*/(?:site|dist)-packages/")
 _START = os.getcwd() + os.sep
+_RUNS_TIMER = threading.Timer.run.__code__
 _DUMPED_FRAME = re.compile(r'^  File "(.*)", line (\d+) in (.*)$', re.MULTILINE)
 
 Place = tuple[str, int, str]  # file, line, function
@@ -24,6 +29,8 @@ Step = tuple[CodeType, int, int | None]  # where a frame stood: code, instructio
 
 
 class Origin(Enum):
+    """Whose code a file holds."""
+
     ENTRY = auto()  # what calls the test: nothing further out is of interest
     OURS = auto()
     C10D = auto()  # torch.distributed's own functions
@@ -77,14 +84,20 @@ def place_of(frame: FrameType) -> Place:
     return frame.f_code.co_filename, frame.f_lineno or 0, frame.f_code.co_name
 
 
-def find_site(caller: FrameType) -> tuple[Place, bool]:
+def find_site(caller: FrameType | None) -> tuple[Place, bool]:
     """The user's line behind a call, and whether that line called torch.distributed itself.
 
-    Without a line of the user's, it is that of the library that called into torch.
+    Without a line of the user's, it is that of the library that called into torch. Without a
+    `caller`, the search starts here.
     """
+    caller = caller or sys._getframe(1)
+    kind = origin(caller.f_code.co_filename)
+    while kind is Origin.OURS and caller.f_back:
+        caller = caller.f_back
+        kind = origin(caller.f_code.co_filename)
+    direct = kind is Origin.C10D
     frame: FrameType | None = caller
     library = None
-    direct = origin(caller.f_code.co_filename) is Origin.C10D
     while frame is not None:
         kind = origin(frame.f_code.co_filename)
         if kind is Origin.USER:
@@ -120,14 +133,18 @@ def stack_of(places: Iterable[Place]) -> Stack:
 
 def stack_in_dump(dump: str) -> Stack:
     """The stack of the thread at fault, from what faulthandler last wrote."""
-    threads = []
+    best: list[Place] = []
+    best_score = (False, False)
     for block in re.split(r"\n(?=Thread 0x|Current thread|Stack \()", "\n" + dump):
         places = [(file, int(line), name) for file, line, name in _DUMPED_FRAME.findall(block)]
         origins = [origin(file) for file, _, _ in places]
-        if Origin.USER in origins or Origin.LIBRARY in origins:
-            threads.append((origins[0] is not Origin.OURS, block.startswith("Current"), places))
-    # The main thread is dumped last.
-    return stack_of(max(reversed(threads), key=lambda thread: thread[:2])[2]) if threads else ()
+        if Origin.USER not in origins and Origin.LIBRARY not in origins:
+            continue
+        score = (origins[0] is not Origin.OURS, block.startswith("Current"))
+        if score >= best_score:  # the main thread is dumped last, and wins a tie
+            best = places
+            best_score = score
+    return stack_of(best)
 
 
 def describe(error: BaseException) -> tuple[str, str]:
@@ -145,8 +162,9 @@ def may_make_calls(steps: Sequence[Step]) -> bool:
     if any(code.co_filename.endswith("tqdm/_monitor.py") for code, _, _ in steps):
         return False
     for code, _, _ in steps:
-        file, name = code.co_filename, code.co_qualname
-        if name in ("Timer.run", "_WorkItem.run") or "/torch/distributed/" in file:
+        file = code.co_filename
+        runs_task_of_pool = code.co_name == "run" and file.endswith("concurrent/futures/thread.py")
+        if runs_task_of_pool or code is _RUNS_TIMER or "/torch/distributed/" in file:
             return True
         if origin(file) in (Origin.USER, Origin.LIBRARY):
             return True

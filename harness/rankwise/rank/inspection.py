@@ -13,7 +13,8 @@ class Calls:
     """The calls that `calls()` recorded. Its `str()` has a line for each."""
 
     def __init__(self, entries: list[Entered], world_size: int) -> None:
-        self._entries, self._world_size = entries, world_size
+        self._entries = entries
+        self._world_size = world_size
 
     def __str__(self) -> str:
         lines = []

@@ -1,6 +1,6 @@
-"""What a supervisor and a host say to each other, besides the events that are judged.
+"""What a supervisor and a rank process say to each other, besides the events that are judged.
 
-A host is a process that runs ranks: one, or all of them as threads.
+A rank process runs one rank, or all the thread ranks.
 """
 
 from collections.abc import Mapping
@@ -20,7 +20,7 @@ class Layout(NamedTuple):
 
 
 class Placement(NamedTuple):
-    """A host's first message: which ranks it is."""
+    """A rank process's first message: which ranks it is."""
 
     layout: Layout
     rank: int | None  # None: all of them
@@ -29,9 +29,17 @@ class Placement(NamedTuple):
     environment: Mapping[str, str | None]  # changes to the template's; None removes a variable
     local: tuple[int, int] | None = None  # rank and size on this machine, if there are several
 
+    @property
+    def ranks(self) -> range:
+        if self.rank is None:
+            return range(self.layout.size)
+        return range(self.rank, self.rank + 1)
+
 
 class Job(NamedTuple):
-    task: object  # for the host's runner
+    """One test for the ranks to run."""
+
+    task: object  # for the rank process's runner
     seed: int
     trace: bool = False
 
@@ -62,7 +70,7 @@ Command = Probe | Release | Debug | Answer
 
 
 class Turn(NamedTuple):
-    """From here on, a host of thread ranks speaks for this rank."""
+    """From here on, the process of the thread ranks speaks for this rank."""
 
     rank: int
 
@@ -113,7 +121,7 @@ class Span(NamedTuple):
 
 
 class Printed(NamedTuple):
-    """Read from a host's pipes, not sent by it."""
+    """Read from a rank process's pipes, not sent by it."""
 
     stream: str
     data: bytes

@@ -9,17 +9,17 @@ import socket
 import sys
 import threading
 import traceback
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import NoReturn
 
 import torch.distributed as dist
 
-from rankwise.devices import sim
-from rankwise.rank import context, frames, stdio, torch_internals, world
+from rankwise.devices import account
+from rankwise.patching import patch
+from rankwise.rank import context, frames, reporting, stdio, torch_internals, waiting, world
 from rankwise.rank.channel import Channel, encode
 from rankwise.rank.context import Rank, Runner
 from rankwise.rank.debugger import Debugger
-from rankwise.rank.interception import Interceptor, observe_group_making
 from rankwise.rank.messages import (
     Answer,
     Aside,
@@ -32,6 +32,7 @@ from rankwise.rank.messages import (
     Release,
 )
 from rankwise.rank.observer import Observer
+from rankwise.support import relying_on
 from rankwise.verdict.events import Finished, PhaseEnded, Status
 
 # Groups that tests made stay, as a wider fixture may hold them, until they cost too many threads.
@@ -44,7 +45,9 @@ class RankProcess:
     def __init__(
         self, channel: Channel, placement: Placement, runner: Runner, listener: socket.socket | None
     ) -> None:
-        self.channel, self.placement, self.runner = channel, placement, runner
+        self.channel = channel
+        self.placement = placement
+        self.runner = runner
         self.orders: queue.SimpleQueue[Job | Release] = queue.SimpleQueue()
         self._listener = listener
         self._answers: queue.SimpleQueue[str] = queue.SimpleQueue()
@@ -54,28 +57,30 @@ class RankProcess:
         # In a clean interpreter, imports and plugins have started threads that a fork would lack.
         self._earlier_threads = set(threading.enumerate()) - {threading.current_thread()}
         self._default_groups: dict[int, object] = {}
-        numbers = range(placement.layout.size) if placement.rank is None else [placement.rank]
-        self.ranks = {number: self._make_rank(number) for number in numbers}
+        self.ranks = {number: self._make_rank(number) for number in placement.ranks}
 
-    def serve(self) -> None:
-        observe_group_making()
-        vars(pdb)["set_trace"] = self._breakpoint
+    def set_up(self) -> None:
+        """Get ready for jobs. Only once this has returned does a thread read the channel."""
+        with relying_on("torch", "ranks"):
+            reporting.install()
+        patch(pdb, "set_trace", self._breakpoint, reason="a rank has no terminal of its own")
         torch_internals.use_debugger(lambda: context.this_rank("dist.breakpoint()").debugger())
-        self.prepare()
-        # Not a `threading.Thread`, which tests that count their threads would find.
-        self._own_threads.add(_thread.start_new_thread(self._listen, ()))
-        while True:
-            if isinstance(job := self.orders.get(), Job):
-                self.run(job)
+        self.prepare_ranks()
+        os.register_at_fork(after_in_child=self._disown)
+        self._start_own_thread(self._listen)
 
-    def prepare(self) -> None:
+    def serve(self) -> NoReturn:
+        while True:
+            order = self.orders.get()
+            if isinstance(order, Job):
+                self.run(order)
+
+    def prepare_ranks(self) -> None:
         (rank,) = self.ranks.values()
         context.running = rank
-        sim.use_account(rank.account)
-        interceptor = Interceptor(rank.observer, nccl=rank.layout.backend.needs_own_gpus)
-        interceptor.install()
-        os.register_at_fork(after_in_child=interceptor.stop)
-        os.register_at_fork(after_in_child=self.disown)
+        account.use_account(rank.account)
+        with relying_on("torch", "ranks"):
+            waiting.install()
         self.runner.prepare(self.placement.layout)
 
     def run(self, job: Job) -> None:
@@ -100,28 +105,33 @@ class RankProcess:
             self.send(self.status_of(rank, self._stacks_of_the_test()))
 
     def status_of(self, rank: Rank, threads: Mapping[int, Sequence[frames.Step]]) -> Status:
-        main, waits = self.thread_of(rank.number), rank.observer.waits_of(threads)
+        main = self.thread_of(rank.number)
+        waits = rank.observer.waits_of(threads)
         others = (threads[thread] for thread in threads if thread != main and thread not in waits)
-        at_work = next(filter(frames.may_make_calls, others), ())
+        background = next(filter(frames.may_make_calls, others), ())
         own = () if rank.parked else threads.get(main, ())
-        busy = bool(at_work or (own and main not in waits))
-        stack, background = frames.stack_in(own), frames.stack_in(at_work)
+        main_is_busy = bool(own) and main not in waits
         # The main thread's wait goes first, as the one to report.
-        ordered = sorted(waits, key=lambda thread: thread != main)
-        tickets = tuple(waits[thread] for thread in ordered)
-        return Status(tickets, busy, stack, bool(rank.observer.launching), background=background)
+        waiting_threads = sorted(waits, key=lambda thread: thread != main)
+        return Status(
+            waits=tuple(waits[thread] for thread in waiting_threads),
+            busy=main_is_busy or bool(background),
+            stack=frames.stack_in(own),
+            launching=bool(rank.observer.launching),
+            background=frames.stack_in(background),
+        )
 
     def run_rank(self, rank: Rank, job: Job) -> None:
         rank.begin(job)
         try:
             if rank.number not in self._default_groups:
                 self._start(rank)
+            world.seed_rank(job.seed, rank.number, rank.device)
         except Exception as error:
             rank.end_phase(PhaseEnded("setup", "failed", *frames.describe(error)), error)
             rank.end_phase(PhaseEnded("teardown", "passed"))
         else:
             self.send(Began())
-            world.seed_rank(job.seed, rank.number, rank.device)
             self.runner.run(rank, job.task)
         self.finish(rank)
 
@@ -147,7 +157,7 @@ class RankProcess:
         layout = self.placement.layout
         device = world.choose_device(self.placement, number)
         observer = Observer(number, layout.size, self.write)
-        return Rank(number, layout, device, observer, sim.Account(), self)
+        return Rank(number, layout, device, observer, account.Account(), self)
 
     def _stacks_of_the_test(self) -> dict[int, list[frames.Step]]:
         earlier = {thread.ident for thread in self._earlier_threads if thread.is_alive()}
@@ -168,26 +178,31 @@ class RankProcess:
             self.join_group(rank.number)
         self._default_groups[rank.number] = dist.group.WORLD
 
+    def _start_own_thread(self, function: Callable[..., None], *args: object) -> None:
+        # Not a `threading.Thread`, which tests that count their threads would find.
+        self._own_threads.add(_thread.start_new_thread(function, args))
+
     def _listen(self) -> None:
         sys.settrace(None)
         try:
             while True:
-                match command := self.channel.receive():
+                command = self.channel.receive()
+                match command:
                     case Probe():
                         self.answer_probe(command)
                     case Answer(line):
                         self._answers.put(line)
                     case Debug(rank):
-                        self._own_threads.add(_thread.start_new_thread(self._inspect, (rank,)))
+                        self._start_own_thread(self._inspect, rank)
                     case _:
                         self.orders.put(command)
         except (EOFError, OSError):
             pass
         except BaseException:
             traceback.print_exc()
-        os.killpg(0, signal.SIGKILL)  # a host leads its own process group
+        os.killpg(0, signal.SIGKILL)  # a rank process leads its own process group
 
-    def _breakpoint(self, *, header: str | None = None, **_: Any) -> None:
+    def _breakpoint(self, *, header: str | None = None, **_: object) -> None:
         rank = context.this_rank("breakpoint()")
         rank.debugger().stop_at_caller(header=header)
 
@@ -197,7 +212,7 @@ class RankProcess:
         debugger = Debugger(number, lambda said: self.send(Aside(number, said)), self.read_line)
         debugger.inspect(rank.error.__traceback__ if rank.error else frame)
 
-    def disown(self) -> None:
+    def _disown(self) -> None:
         """In a child that the test forks, which is no rank and must not speak as one."""
         context.running = None
         self.channel.socket.close()
@@ -205,7 +220,7 @@ class RankProcess:
 
 
 def save_coverage() -> None:
-    """A host is killed rather than left to exit, so coverage.py would never write its lines."""
+    """Have coverage.py write its lines, which it does at exit: a rank process is killed."""
     coverage = sys.modules.get("coverage")
     measuring = coverage and coverage.Coverage.current()
     # Only with a file for each process: one shared file would be overwritten.

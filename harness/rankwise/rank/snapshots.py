@@ -11,10 +11,13 @@ from typing import Any, NamedTuple
 
 import expecttest
 
+from rankwise.patching import patch
 from rankwise.rank import context
 
 
 class Snapshot(NamedTuple):
+    """One call to expecttest: where it is, the text that it has, and the text that it got."""
+
     file: str
     line: int
     expected: str
@@ -33,11 +36,12 @@ def defer_accepting(outside_ranks: Callable[[Snapshot], None] | None = None) -> 
             return
         if not isinstance(actual, str):
             raise TypeError(f"a snapshot is text, not {type(actual).__name__}. Pass str(value).")
-        if filters := options.get("expect_filters"):
+        filters = options.get("expect_filters")
+        if filters:
             actual = expecttest.replace_many(filters, actual)
         frame = sys._getframe(skip + 1)
         at = options.get("pos") or expecttest.PositionInfo(frame.f_code.co_filename, frame.f_lineno)
         note(Snapshot(os.path.abspath(at.filename), at.lineno, expect, actual))
 
-    vars(expecttest)["assert_expected_inline"] = assert_expected_inline
-    return lambda: vars(expecttest).update(assert_expected_inline=original)
+    reason = "it rewrites the file at once"
+    return patch(expecttest, "assert_expected_inline", assert_expected_inline, reason=reason).undo

@@ -1,39 +1,65 @@
-"""From a fresh process to a host."""
+"""Warms the template up, and turns a fresh process into a rank process.
 
+What needs torch's private names is imported where it is used, so that a torch that lacks one costs
+only the tests that need it, and those get one plain error.
+"""
+
+import functools
 import gc
 import importlib
 import os
 import socket
 import traceback
 from collections.abc import Sequence
-from typing import NoReturn
+from contextlib import suppress
+from typing import TYPE_CHECKING, NoReturn
 
 import torch
 
-from rankwise import fake
-from rankwise.devices import sim
 from rankwise.rank import stdio, torch_internals
-from rankwise.rank.c10d_ops import READERS
 from rankwise.rank.channel import Channel
 from rankwise.rank.context import Runner
-from rankwise.rank.messages import Placement
-from rankwise.rank.process import RankProcess
-from rankwise.rank.thread_process import ThreadRanksProcess
+from rankwise.rank.messages import Job, Layout, Placement, Release
+from rankwise.rank.refusal import refuse_job
+from rankwise.support import relying_on
+
+if TYPE_CHECKING:
+    from rankwise.rank.process import RankProcess
 
 
 def warm_up(runner: Runner) -> None:
-    """Do once, before forking, what each rank would otherwise do for itself."""
-    runner.warm_up()
-    torch_internals.prepare_dynamo()
-    for module in ("numpy.random", "torch.distributed.tensor"):
-        importlib.import_module(module)
-    for name in READERS:
-        _ = getattr(torch.ops.c10d, name).default
-    with torch.autograd.profiler.record_function("warm-up"):  # which imports on its first use
-        pass
-    sim.prepare()
-    fake.prepare()
+    """Do once, before forking, what every rank process would otherwise do for itself.
+
+    Whatever fails here fails again in the ranks that need it, and they report it.
+    """
+    with suppress(Exception):
+        runner.warm_up()
+    with suppress(Exception):
+        torch_internals.prepare_dynamo()
+        importlib.import_module("numpy.random")
+        importlib.import_module("torch.distributed.tensor")
+        with torch.autograd.profiler.record_function("warm-up"):  # which imports on its first use
+            pass
+    with suppress(Exception):
+        _load_rank_process()
     # A collection writes to every object it visits, which would copy the whole heap in each rank.
+    gc.freeze()
+
+
+def warm_up_for(layout: Layout) -> bool:
+    """Load, before forking, what only some ranks need. Return whether there was anything new."""
+    loaded = _warm_up.cache_info().currsize
+    if layout.device == "sim":
+        _warm_up("rankwise.devices.sim")
+    if layout.backend.shares_process:
+        _warm_up("rankwise.fake")
+    return _warm_up.cache_info().currsize > loaded
+
+
+@functools.cache
+def _warm_up(package: str) -> None:
+    with suppress(Exception):  # as in `warm_up`
+        importlib.import_module(package).prepare()
     gc.freeze()
 
 
@@ -45,12 +71,45 @@ def become_rank_process(runner: Runner, fds: Sequence[int]) -> NoReturn:
         stdio.replace_streams()
         channel = Channel(socket.socket(fileno=fds[0]))
         placement: Placement = channel.receive()
-        threads = placement.rank is None
-        stdio.dump_stack_on_death(fds[1], all_threads=not threads)
         listener = socket.socket(fileno=fds[2]) if fds[2:] else None
-        (ThreadRanksProcess if threads else RankProcess)(
-            channel, placement, runner, listener
-        ).serve()
+        try:
+            stdio.dump_stack_on_death(fds[1], all_threads=placement.rank is not None)
+            process = _choose_class(placement)(channel, placement, runner, listener)
+            process.set_up()
+        except Exception as error:
+            _refuse_jobs(channel, placement, error)
+        process.serve()
     except BaseException:
         traceback.print_exc()
+    os._exit(1)
+
+
+def _load_rank_process() -> "type[RankProcess]":
+    with relying_on("torch", "ranks"):
+        from rankwise.dispatch.operators import find_operators
+        from rankwise.rank.process import RankProcess
+
+        torch_internals.check_names()
+        find_operators()
+    return RankProcess
+
+
+def _choose_class(placement: Placement) -> "type[RankProcess]":
+    one_rank = _load_rank_process()
+    if placement.rank is not None:
+        return one_rank
+    with relying_on("torch", "the threads backend"):
+        from rankwise.rank.thread_process import ThreadRanksProcess
+    return ThreadRanksProcess
+
+
+def _refuse_jobs(channel: Channel, placement: Placement, error: Exception) -> NoReturn:
+    def wait_for(kind: type) -> None:
+        while not isinstance(channel.receive(), kind):
+            pass
+
+    with suppress(EOFError, OSError):  # the supervisor has gone
+        while True:
+            wait_for(Job)
+            refuse_job(placement.ranks, error, channel.send, lambda: wait_for(Release))
     os._exit(1)

@@ -1,4 +1,4 @@
-"""Points a host's output, and its last words, at the supervisor's pipes."""
+"""Points a rank process's output, and its last words, at the supervisor's pipes."""
 
 import faulthandler
 import io
@@ -7,6 +7,8 @@ import signal
 import struct
 import sys
 from typing import NoReturn
+
+from rankwise.patching import patch
 
 # Asks a rank for its stack when it cannot answer a probe. Its default action is to do nothing.
 DUMP_SIGNAL = signal.SIGURG
@@ -21,26 +23,25 @@ _replaced: list[object] = []  # closing these would close the parent's files
 def replace_streams() -> None:
     """Give Python unbuffered streams on descriptors 1 and 2, so that a crash loses no output."""
     _replaced.extend((sys.stdout, sys.stderr))
-    sys.stdout, sys.stderr = (
-        io.TextIOWrapper(
-            io.FileIO(fd, "w", closefd=False), "utf-8", "backslashreplace", write_through=True
-        )
-        for fd in (1, 2)
-    )
+    for name, fd in (("stdout", 1), ("stderr", 2)):
+        file = io.FileIO(fd, "w", closefd=False)
+        stream = io.TextIOWrapper(file, "utf-8", "backslashreplace", write_through=True)
+        patch(sys, name, stream, reason="the inherited stream buffers, or is the parent's capture")
 
 
 def dump_stack_on_death(fd: int, all_threads: bool) -> None:
     faulthandler.enable(fd, all_threads=all_threads)
     faulthandler.register(signal.SIGTERM, fd, all_threads=all_threads, chain=True)
     faulthandler.register(DUMP_SIGNAL, fd, all_threads=True)
-    pid, exit_now = os.getpid(), os._exit
+    pid = os.getpid()
+    exit_now = os._exit
 
     def dump_and_exit(status: int) -> NoReturn:
         if os.getpid() == pid:
             faulthandler.dump_traceback(fd, all_threads=False)
         exit_now(status)
 
-    vars(os)["_exit"] = dump_and_exit
+    patch(os, "_exit", dump_and_exit, reason="a report of the exit names the line")
 
 
 def forget_signals() -> None:
@@ -66,6 +67,7 @@ class Descriptors:
         marker = TURN_PREFIX + TURN_RANK.pack(rank)
         for fd, pipe in self._pipes.items():
             os.write(pipe, marker)
-            if (own := self._redirected.pop((rank, fd), None)) is not None:
+            own = self._redirected.pop((rank, fd), None)
+            if own is not None:
                 os.dup2(own, fd)
                 os.close(own)

@@ -1,32 +1,37 @@
-"""A host that runs every rank, as threads that take turns."""
+"""The rank process that runs every rank, as threads that take turns."""
 
 import os
 import traceback
 
 from rankwise import fake
-from rankwise.devices import sim
+from rankwise.devices import account
 from rankwise.rank import context, frames, stdio
 from rankwise.rank.channel import encode
 from rankwise.rank.context import Rank
 from rankwise.rank.messages import Aside, Job, Probe, Turn
 from rankwise.rank.process import RankProcess, save_coverage
+from rankwise.rank.refusal import refuse_job
+from rankwise.support import relying_on
 from rankwise.verdict.events import Stalled
 
 
 class ThreadRanksProcess(RankProcess):
-    def prepare(self) -> None:
+    """Runs each rank on a thread of its own. As a `RankState`, it hears of each handover."""
+
+    def prepare_ranks(self) -> None:
         self._turns = [encode(Turn(number)) for number in self.ranks]
         self._unfinished = 0
         self._released = False
+        self._has_threads = False
         states: list[fake.RankState] = [self, stdio.Descriptors()]
         states += self.runner.prepare(self.placement.layout)
         observers = [rank.observer for rank in self.ranks.values()]
-        self._world = fake.ThreadWorld(len(self.ranks), observers, states)
-        os.register_at_fork(after_in_child=self.disown)
+        with relying_on("torch", "the threads backend"):
+            self._world = fake.ThreadWorld(len(self.ranks), observers, states)
 
     def enter(self, rank: int) -> None:
         context.running = self.ranks[rank]
-        sim.use_account(context.running.account)
+        account.use_account(context.running.account)
         self.write(self._turns[rank])
 
     def leave(self, rank: int) -> None:
@@ -40,8 +45,14 @@ class ThreadRanksProcess(RankProcess):
                 traceback.print_exc()
                 os._exit(1)
 
-        self._unfinished, self._released = len(self.ranks), False
-        self._world.start(body, job.seed)
+        self._unfinished = len(self.ranks)
+        self._released = False
+        try:
+            self._world.start(body, job.seed)
+        except Exception as error:  # such as the system's limit on threads
+            refuse_job(self.placement.ranks, error, self.send, self.orders.get)
+            return
+        self._has_threads = True
         self._world.run()
         while self._unfinished:
             save_coverage()
@@ -68,11 +79,12 @@ class ThreadRanksProcess(RankProcess):
 
     def answer_probe(self, probe: Probe) -> None:
         # A stall is reported unasked, and a thousand stacks are too dear to take on a timer.
-        if probe.urgent or not self._unfinished:
+        if self._has_threads and (probe.urgent or not self._unfinished):
             self._send_statuses()
 
     def _send_statuses(self) -> None:
-        running, stacks = self._world.running, frames.snapshot()
+        running = self._world.running
+        stacks = frames.snapshot()
         for number, rank in self.ranks.items():
             thread = self.thread_of(number)
             with rank.observer.lock:

@@ -1,71 +1,65 @@
-"""Every private name of torch that a rank uses, with the reason."""
+"""Every private name of torch that a rank uses, with the reason.
+
+The supervisor imports this module too, so nothing is looked up on import.
+"""
 
 import importlib
 from collections.abc import Callable, Sequence
-from typing import Any
+from operator import attrgetter
 
 import torch
 import torch.distributed as dist
 from torch.distributed import distributed_c10d
 
-_BACKEND_SELECT = torch._C.DispatchKey.BackendSelect
+from rankwise.patching import patch
 
-# The keys that a kernel at BackendSelect redispatches to. There is no public way to build a set.
-BELOW_BACKEND_SELECT: Any = torch._C._dispatch_keyset_full_after(_BACKEND_SELECT)
+# Frames that are known by name. `test_canaries.py` fails when torch renames one.
 
-# The id of the backward pass that this thread is in, or -1.
-current_backward: Callable[[], int] = torch._C._current_graph_task_id
+# The innermost Python frame while DDP's reducer starts a bucket.
+RUNS_BACKWARD = "_engine_run_backward"
+# The file of the innermost Python frame while a functional collective starts.
+CALLS_OPERATORS = "torch/_ops.py"
+# Callers of C++ code that makes a call and waits for it.
+WAIT_IN_CPP = frozenset(
+    {
+        "_distributed_broadcast_coalesced",
+        "_pre_forward",
+        "_sync_params_and_buffers",
+        "_verify_param_shape_across_processes",
+    }
+)
+
+
+def check_names() -> None:
+    """Raise AttributeError now, not in a test, if torch lacks what the functions below use."""
+    attrgetter(
+        "distributed.distributed_c10d._world.pg_group_ranks",
+        "distributed.distributed_c10d._world.pg_map",
+        "distributed.Work._source_rank",
+        "UntypedStorage._cdata",
+    )(torch)
 
 
 def prepare_dynamo() -> None:
-    """DDP and the optimisers import it on first use, which takes each fresh rank over a second.
+    """Import what DDP and the optimisers import on first use, which takes over a second.
 
-    `init_process_group` empties its caches, and freeing what they hold would copy pages in each.
+    `init_process_group` empties its caches, and freeing what they hold would copy pages in each
+    rank process, so they are emptied here.
     """
     rules = importlib.import_module("torch._dynamo.trace_rules")
-    getattr(rules, "clear_lru_cache", lambda: None)()
-
-
-def never_compile(function: Callable[..., Any]) -> None:
-    """Keep torch.compile out of a function and all it calls, at no cost to each call.
-
-    `torch.compiler.disable` does the same with a wrapper, which doubles the cost of observing.
-    """
-    frames: Any = torch._C._dynamo.eval_frame
-    skip = frames._FrameAction.SKIP
-    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
-    vars(function)["_torchdynamo_disable"] = True  # nor inline it into a compiled caller
-
-
-def redispatcher(op: Any) -> Any:
-    """`op.redispatch`, less a Python frame for each call."""
-    return op._handle.redispatch_boxed
-
-
-def at_end_of_backward(callback: Callable[[], None]) -> None:
-    """Callbacks run in order, and one may add another. DDP waits for its buckets in one."""
-    torch.autograd.Variable._execution_engine.queue_callback(callback)
-
-
-def wrap_group_maker(wrap: Callable[[Callable[..., Any]], Callable[..., Any]]) -> None:
-    """`init_process_group`, `new_group` and `DeviceMesh` all make their groups in one function.
-
-    It takes (size, rank, global ranks, backend, store, name, ...), with no global ranks for the
-    default group, and returns (group, store).
-    """
-    helper = wrap(distributed_c10d._new_process_group_helper)
-    vars(distributed_c10d)["_new_process_group_helper"] = helper
+    if hasattr(rules, "clear_lru_cache"):
+        rules.clear_lru_cache()
 
 
 def use_debugger(make: Callable[[], object]) -> None:
-    """For `dist.breakpoint`, whose own opens /dev/stdin. Older releases name the class."""
+    """Give `dist.breakpoint` another debugger. Older releases name the class, not a function."""
     for name in ("_make_distributed_pdb", "_DistributedPdb"):
         if hasattr(dist, name):
-            setattr(dist, name, make)
+            patch(dist, name, make, reason="its debugger opens /dev/stdin, which a rank lacks")
 
 
 def members_of(group: dist.ProcessGroup) -> Sequence[int] | None:
-    """`get_process_group_ranks`, without raising for a group that torch does not list."""
+    """Do as `get_process_group_ranks`, without raising for a group that torch does not list."""
     ranks = distributed_c10d._world.pg_group_ranks.get(group)
     return None if ranks is None else list(ranks)
 
@@ -74,24 +68,16 @@ def count_groups() -> int:
     return len(distributed_c10d._world.pg_map)
 
 
-def source_of(work: Any) -> int:
-    """The group rank that a finished receive heard from. The public name is deprecated."""
-    return int(work._source_rank())
+def source_of(work: dist.Work) -> int:
+    """Return the group rank that a finished receive heard from. The public name is deprecated."""
+    return work._source_rank()
 
 
 def storage_key(tensor: torch.Tensor) -> int:
-    """What functional collectives file their pending work under."""
+    """Return what functional collectives file their pending work under."""
     return int(tensor.untyped_storage()._cdata)
 
 
-def unbox_group(boxed: Any) -> dist.ProcessGroup:
-    return dist.ProcessGroup.unbox(boxed)
-
-
-def unbox_work(boxed: Any) -> dist.Work | None:
-    return dist.Work.unbox(boxed)
-
-
 def cuda_is_unusable_here() -> bool:
-    """True in a child that was forked after its parent had touched the CUDA driver."""
+    """Say whether this is a child that was forked after its parent had touched the CUDA driver."""
     return bool(torch.cuda._is_in_bad_fork())

@@ -10,8 +10,8 @@ import numpy
 import torch
 import torch.distributed as dist
 
-from rankwise.devices import sim
 from rankwise.rank.messages import Placement
+from rankwise.support import relying_on
 
 # The supervisor keeps the time, and stops its clock for a debugger. Gloo's own limit would not.
 _NEVER = timedelta(days=7)
@@ -34,7 +34,10 @@ def set_environment(placement: Placement, rank: int) -> None:
 
 def choose_device(placement: Placement, rank: int) -> torch.device:
     if placement.layout.device == "sim":
-        return sim.register()
+        with relying_on("torch", "the sim device"):
+            from rankwise.devices import sim
+
+            return sim.register()
     if placement.layout.device == "cuda":
         return torch.device("cuda", gpu_of(placement, rank))
     return torch.device("cpu")
@@ -82,7 +85,7 @@ def join_group(placement: Placement, rank: int, listener: socket.socket | None) 
 
 def seed_rank(seed: int, rank: int, device: torch.device) -> None:
     # Hashed, because with seed + rank, rank 1 of one seed would repeat rank 0 of the next.
-    value = int.from_bytes(hashlib.sha256(f"{seed}/{rank}".encode()).digest()[:4])
+    value = int.from_bytes(hashlib.sha256(f"{seed}/{rank}".encode()).digest()[:4], "big")
     random.seed(value)
     numpy.random.seed(value)
     if device.type == "cpu" and torch.version.cuda is None:

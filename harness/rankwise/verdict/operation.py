@@ -1,8 +1,8 @@
-"""One call to a process group, in the form that real and fake groups both report it."""
+"""One call to a process group, in the same form whatever backend carries it."""
 
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
-from typing import Any, Literal, NamedTuple, Protocol
+from typing import Literal, NamedTuple, Protocol
 
 Op = Literal[
     "all_gather",
@@ -16,6 +16,7 @@ Op = Literal[
     "barrier",
     "broadcast",
     "gather",
+    "gather_into_tensor",
     "monitored_barrier",
     "new_group",
     "recv",
@@ -25,10 +26,15 @@ Op = Literal[
     "reduce_scatter_tensor_coalesced",
     "scatter",
     "send",
+    "unknown",  # of a torch that is newer than rankwise; never reported
 ]
+
+UNOBSERVED = -1  # the ticket of a call that the supervisor was not told of
 
 
 class TensorLike(Protocol):
+    """What a signature needs of a tensor."""
+
     @property
     def dtype(self) -> object: ...
 
@@ -55,10 +61,7 @@ class Operation(NamedTuple):
 
 
 class Watcher(Protocol):
-    """What a process group tells about one rank's calls, on the thread that makes them."""
-
-    def enter(self, group: Any, operation: Operation) -> int:
-        """Note a call before it takes effect, and return the ticket that stands for it."""
+    """What a thread group tells about one rank's waits. A ticket stands for a call."""
 
     def waiting(self, ticket: int, *, timed: bool = False) -> AbstractContextManager[None]:
         """Surround each wait for a call, even one that has already completed.

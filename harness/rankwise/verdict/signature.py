@@ -82,15 +82,14 @@ def signature_of(operation: Operation, members: Sequence[int]) -> Signature:
     elif op == "all_gather" and len(set(outputs)) > 1:
         tensors = outputs  # uneven, as NCCL allows: the inputs differ, and the outputs agree
     elif op == "all_to_all":
-        sends, receives = (_even(tuple(s.numel for s in side)) for side in (inputs, outputs))
+        sends = _even(tuple(spec.numel for spec in inputs))
+        receives = _even(tuple(spec.numel for spec in outputs))
         tensors = tuple(Spec(s.dtype, (sum(s.numel for s in inputs),)) for s in inputs[:1])
     elif op == "all_to_all_single":
         sends = _split(inputs[0], operation.input_splits, size)
         receives = _split(outputs[0], operation.output_splits, size)
-    root, peer = (
-        members[rank] if rank is not None and 0 <= rank < size else rank
-        for rank in (operation.root, operation.peer)
-    )
+    root = _global_rank(operation.root, members)
+    peer = _global_rank(operation.peer, members)
     return Signature(op, tensors, operation.reduce_op, root, peer, operation.tag, sends, receives)
 
 
@@ -98,6 +97,11 @@ def count_for(counts: Counts | None, member: int) -> int | None:
     if isinstance(counts, tuple):
         return counts[member] if member < len(counts) else None
     return counts
+
+
+def _global_rank(rank: int | None, members: Sequence[int]) -> int | None:
+    """A rank that the group lacks stays as it was given, for the backend to refuse."""
+    return members[rank] if rank is not None and 0 <= rank < len(members) else rank
 
 
 def _specs(tensors: Sequence[TensorLike]) -> tuple[Spec, ...]:

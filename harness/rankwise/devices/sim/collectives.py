@@ -1,65 +1,55 @@
 """Lets gloo carry the device's tensors, by handing it their host views."""
 
-import functools
-from collections.abc import Iterator
-from typing import Any
-
 import torch
 import torch.distributed as dist
 
-from rankwise.devices.sim import internals, kernels, storage
+from rankwise.devices.sim import internals, storage
 from rankwise.devices.sim.host_call import HostCall
-from rankwise.devices.sim.internals import Kernel, Operator
-
-
-def c10d_kernels() -> Iterator[tuple[str, str, Kernel]]:
-    """(operator, dispatch key, kernel) for each collective that the CPU has."""
-    for key, host_key, host_keys in (
-        (kernels.DENSE, "CPU", internals.CPU_KEYS),
-        (kernels.SPARSE, "SparseCPU", internals.SPARSE_CPU_KEYS),
-    ):
-        for name in sorted(internals.operators_with_kernel(host_key)):
-            if name.startswith("c10d::"):
-                kernel = functools.partial(_communicate, kernels.find(name), host_keys)
-                yield name.removeprefix("c10d::"), key, kernel
+from rankwise.dispatch import calls, waits
+from rankwise.dispatch.hooks import Stage
+from rankwise.dispatch.internals import (
+    CPU_KEYS,
+    SPARE_DEVICE,
+    SPARSE_CPU_KEYS,
+    SPARSE_SPARE_DEVICE,
+    Future,
+)
 
 
 def teach_gloo() -> None:
     """Make groups that ask for "gloo" serve the device too, and give results on it."""
     dist.Backend.backend_capability["gloo"].append(storage.NAME)
     dist.Backend.default_device_backend_map[storage.NAME] = "gloo"
-    # gloo completes its work with the tensors that it was given, and those are host views.
-    for owner, method in (
-        (internals.Future, "value"),
-        (internals.Future, "wait"),
-        (dist.Work, "result"),
-    ):
-        setattr(owner, method, _giving_device_tensors(getattr(owner, method)))
+    calls.add_hook(Stage.LOWER, _launch_on_host_views)
+    for owner, method in ((Future, "value"), (Future, "wait"), (dist.Work, "result")):
+        waits.add_hook(owner, method, Stage.LOWER, _give_device_tensors)
 
 
-def _communicate(
-    op: Operator, host_keys: torch.DispatchKeySet, /, *args: Any, **kwargs: Any
-) -> Any:
+def _launch_on_host_views(proceed: calls.Proceed, call: calls.Call) -> dist.Work | None:
+    if not isinstance(call, calls.OperatorCall):
+        return proceed(call)
+    sparse = call.keys.has(SPARSE_SPARE_DEVICE)
+    if not sparse and not call.keys.has(SPARE_DEVICE):
+        return proceed(call)
     with internals.without_torch_function():
-        call = HostCall(op)
-        positional, named = call.arguments(args, kwargs)
-        # A fresh dispatch would show the call a second time to whatever observes collectives.
-        result = op.redispatch(host_keys, *positional, **named)
-        if host_keys is internals.SPARSE_CPU_KEYS:
+        host_call = HostCall(call.operator.overload)
+        args, _ = host_call.arguments(tuple(call.args), {})
+        on_host = call.restated(SPARSE_CPU_KEYS if sparse else CPU_KEYS, args)
+        work = proceed(on_host)
+        if sparse and work is not None:
             # A sparse sum lands in new memory, which the device's tensor can take only afterwards.
-            dist.Work.unbox(result[-1]).wait()
-        return call.result(result)
+            work.wait()
+        call.result = host_call.result(on_host.result)
+        call.work = on_host.work
+    return work
 
 
-def _giving_device_tensors(method: Kernel) -> Kernel:
-    @functools.wraps(method)
-    def wrapper(self: object) -> Any:
-        value = method(self)
-        if isinstance(value, list) and any(map(_is_host_view, value)):
-            return [storage.to_device(item) if _is_host_view(item) else item for item in value]
-        return value
-
-    return wrapper
+def _give_device_tensors(proceed: waits.Method, handle: object) -> object:
+    """Gloo completes its work with the tensors that it was given, and those are host views."""
+    value = proceed(handle)
+    if isinstance(value, list) and any(map(_is_host_view, value)):
+        return [storage.to_device(item) if _is_host_view(item) else item for item in value]
+    return value
 
 
 def _is_host_view(value: object) -> bool:

@@ -65,7 +65,6 @@ def _load_kernels() -> None:
     fallbacks.fallback(host_call.run, kernels.DENSE)
     fallbacks.fallback(host_call.run, kernels.SPARSE)
     _implement("aten", kernels.aten_kernels())
-    _implement("c10d", collectives.c10d_kernels())
 
 
 def _add_device() -> None:
@@ -81,7 +80,7 @@ def _add_device() -> None:
 def _implement(namespace: str, entries: Iterable[tuple[str, str, Kernel]]) -> None:
     library = _library(namespace)
     with warnings.catch_warnings():
-        # Some replace torch's own on purpose: c10d's for the spare device expect a backend for it.
+        # Some replace torch's own on purpose.
         warnings.filterwarnings("ignore", message="(?s).*Overriding a previously registered kernel")
         for name, key, kernel in entries:
             library.impl(name, kernel, key)

@@ -15,7 +15,7 @@ from rankwise.fake.scheduler import Scheduler
 from rankwise.verdict.operation import Operation
 
 
-class Call:
+class Part:
     """One rank's part in a collective or a message."""
 
     def __init__(self, operation: Operation, rank: int, owner: int, inputs: Tensors) -> None:
@@ -31,7 +31,8 @@ class Call:
 
     def deliver(self) -> None:
         """Write a completed call's values into the caller's tensors, once."""
-        values, self.values = self.values, ()
+        values = self.values
+        self.values = ()
         if not values:
             return
         with internals.raw_tensor_access():
@@ -40,64 +41,66 @@ class Call:
                 target.copy_(value if value.shape == target.shape else value.reshape(target.shape))
 
 
-# Calls that wait for their other half, by the rank that sends. None is any source.
-_BySource = dict[int | None, deque[Call]]
+_Address = tuple[int | None, int]  # a message's receiver and tag
+# Parts that wait for their other half, by the rank that sends. None is any source.
+_BySource = dict[int | None, deque[Part]]
 
 
-class Channel:
+class Exchange:
+    """Matches collectives by their position in the group's order, and messages by address."""
+
     def __init__(self, scheduler: Scheduler, size: int) -> None:
         self._scheduler = scheduler
         self._size = size
         self._positions = [0] * size
-        self._meetings: dict[int, dict[int, Call]] = {}
+        self._meetings: dict[int, dict[int, Part]] = {}
         self._failures: dict[int, str] = {}
-        # Both by receiver and tag.
-        self._sends: dict[tuple[int | None, int], _BySource] = {}
-        self._recvs: dict[tuple[int | None, int], _BySource] = {}
+        self._sends: dict[_Address, _BySource] = {}
+        self._recvs: dict[_Address, _BySource] = {}
 
-    def post(self, call: Call) -> None:
-        if call.operation.op == "send":
-            self._send(call)
-        elif call.operation.op == "recv":
-            self._recv(call)
+    def post(self, part: Part) -> None:
+        if part.operation.op == "send":
+            self._send(part)
+        elif part.operation.op == "recv":
+            self._recv(part)
         else:
-            self._arrive(call)
+            self._arrive(part)
 
-    def absentees(self, call: Call) -> list[int]:
+    def absentees(self, part: Part) -> list[int]:
         """Return the ranks that have not joined a pending collective."""
-        meeting = self._meetings[self._position_of(call)]
+        meeting = self._meetings[self._position_of(part)]
         return [rank for rank in range(self._size) if rank not in meeting]
 
-    def call_off(self, call: Call, reason: str) -> None:
+    def call_off(self, part: Part, reason: str) -> None:
         """Fail a pending collective, for those that have joined it and those that will."""
-        position = self._position_of(call)
+        position = self._position_of(part)
         self._failures[position] = reason
         for other in self._meetings.pop(position).values():
             self._complete(other, error=reason)
 
-    def _position_of(self, call: Call) -> int:
-        return next(at for at, calls in self._meetings.items() if calls.get(call.rank) is call)
+    def _position_of(self, part: Part) -> int:
+        return next(at for at, parts in self._meetings.items() if parts.get(part.rank) is part)
 
-    def _arrive(self, call: Call) -> None:
-        position = self._positions[call.rank]
-        self._positions[call.rank] += 1
+    def _arrive(self, part: Part) -> None:
+        position = self._positions[part.rank]
+        self._positions[part.rank] += 1
         if position in self._failures:
-            self._complete(call, error=self._failures[position])
+            self._complete(part, error=self._failures[position])
             return
         meeting = self._meetings.setdefault(position, {})
-        meeting[call.rank] = call
+        meeting[part.rank] = part
         if len(meeting) < self._size:
             return
         del self._meetings[position]
-        calls = [meeting[rank] for rank in range(self._size)]
-        operations = [each.operation for each in calls]
+        parts = [meeting[rank] for rank in range(self._size)]
+        operations = [each.operation for each in parts]
         self._settle(
-            calls,
+            parts,
             lambda: agreement.disagreement(operations),
-            lambda: results.compute(operations, [each.inputs for each in calls]),
+            lambda: results.compute(operations, [each.inputs for each in parts]),
         )
 
-    def _send(self, send: Call) -> None:
+    def _send(self, send: Part) -> None:
         key = send.operation.peer, send.operation.tag
         waiting = self._recvs.get(key, {})
         for source in (send.rank, None):
@@ -106,8 +109,9 @@ class Channel:
                 return
         self._sends.setdefault(key, {}).setdefault(send.rank, deque()).append(send)
 
-    def _recv(self, recv: Call) -> None:
-        key, source = (recv.rank, recv.operation.tag), recv.operation.peer
+    def _recv(self, recv: Part) -> None:
+        key = recv.rank, recv.operation.tag
+        source = recv.operation.peer
         waiting = self._sends.get(key, {})
         if source is None and waiting:
             source = self._scheduler.random.choice(list(waiting))
@@ -116,7 +120,7 @@ class Channel:
         else:
             self._recvs.setdefault(key, {}).setdefault(source, deque()).append(recv)
 
-    def _transfer(self, send: Call, recv: Call) -> None:
+    def _transfer(self, send: Part, recv: Part) -> None:
         recv.source = send.rank
         self._settle(
             (send, recv),
@@ -128,30 +132,35 @@ class Channel:
 
     def _settle(
         self,
-        calls: Sequence[Call],
+        parts: Sequence[Part],
         objection: Callable[[], str | None],
         compute: Callable[[], list[Tensors]],
     ) -> None:
-        values: list[Tensors] = [()] * len(calls)
+        values: list[Tensors] = [()] * len(parts)
         with internals.raw_tensor_access():
-            if error := objection():
+            error = objection()
+            if error:
                 error = f"Ranks disagree: {error}."
             else:
                 try:
                     values = compute()
                 except RuntimeError as cause:
                     # The fault may be any rank's, and none may be left waiting.
-                    error = f"{calls[0].operation.op} failed: {cause}"
-        for call, own in zip(calls, values, strict=True):
-            self._complete(call, own, error)
+                    error = f"{parts[0].operation.op} failed: {cause}"
+        for part, own in zip(parts, values, strict=True):
+            self._complete(part, own, error)
 
-    def _complete(self, call: Call, values: Tensors = (), error: str | None = None) -> None:
-        call.done, call.values, call.error, call.inputs = True, values, error, ()
-        errand, call.errand = call.errand, None
+    def _complete(self, part: Part, values: Tensors = (), error: str | None = None) -> None:
+        part.done = True
+        part.values = values
+        part.error = error
+        part.inputs = ()
+        errand = part.errand
+        part.errand = None
         if errand is None:
-            self._scheduler.wake(call.owner)
+            self._scheduler.wake(part.owner)
         else:
-            self._scheduler.assign(call.owner, errand)
+            self._scheduler.assign(part.owner, errand)
 
 
 def contribution(operation: Operation, factor: float | torch.Tensor | None) -> Tensors:
@@ -168,13 +177,11 @@ def contribution(operation: Operation, factor: float | torch.Tensor | None) -> T
     return inputs
 
 
-def _take(
-    queues: dict[tuple[int | None, int], _BySource], key: tuple[int | None, int], source: int | None
-) -> Call:
+def _take(queues: dict[_Address, _BySource], key: _Address, source: int | None) -> Part:
     by_source = queues[key]
-    call = by_source[source].popleft()
+    part = by_source[source].popleft()
     if not by_source[source]:
         del by_source[source]
         if not by_source:
             del queues[key]
-    return call
+    return part

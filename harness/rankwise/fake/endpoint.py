@@ -1,4 +1,4 @@
-"""One rank's end of a group: makes its calls and waits for them, and tells its watcher."""
+"""One rank's end of a thread group: posts its calls, waits for them, and tells its watcher."""
 
 from datetime import timedelta
 
@@ -6,7 +6,7 @@ import torch
 import torch.distributed as dist
 
 from rankwise.fake import checks, internals
-from rankwise.fake.channel import Call, Channel, contribution
+from rankwise.fake.exchange import Exchange, Part, contribution
 from rankwise.fake.futures import Promises
 from rankwise.fake.scheduler import Scheduler
 from rankwise.fake.sleep import poll_failed
@@ -20,10 +20,12 @@ _MOST_UNDELIVERED = 64
 _LONGEST_GROUP_TIMEOUT = 10.0
 
 
-class Member:
+class Endpoint:
+    """One rank's connection to its group's exchange."""
+
     def __init__(
         self,
-        channel: Channel,
+        exchange: Exchange,
         rank: int,
         size: int,
         scheduler: Scheduler,
@@ -31,24 +33,20 @@ class Member:
         promises: Promises,
         timeout: float | None,
     ) -> None:
-        self.channel = channel
-        self.rank = rank
+        self.exchange = exchange
+        self.rank = rank  # within the group
         self.size = size
         self.scheduler = scheduler
         self.watcher = watcher
         self.promises = promises
         self.timeout = timeout if timeout and timeout <= _LONGEST_GROUP_TIMEOUT else None
         self._owner = scheduler.rank()
-        self._undelivered: dict[Call, None] = {}
+        self._undelivered: dict[Part, None] = {}  # a set that keeps its order
 
-    def call(
-        self,
-        group: dist.ProcessGroup,
-        operation: Operation,
-        timeout: float | None = None,
-        factor: float | torch.Tensor | None = None,
-    ) -> "ThreadWork":
-        if (caller := self.scheduler.rank()) != self._owner:
+    def admit(self, operation: Operation) -> None:
+        """Refuse a call that cannot be made, and else let other ranks go before it."""
+        caller = self.scheduler.rank()
+        if caller != self._owner:
             raise RuntimeError(
                 f"Rank {caller} used a process group that belongs to rank {self._owner}. Thread "
                 "ranks share module globals and class attributes, so keep the group, and any "
@@ -56,41 +54,48 @@ class Member:
             )
         checks.check(operation, self.rank, self.size)
         self.scheduler.offer()
-        call = Call(operation, self.rank, self._owner, contribution(operation, factor))
-        work = ThreadWork(self, call, self.watcher.enter(group, operation), timeout)
-        self.channel.post(call)
-        self._undelivered[call] = None
+
+    def post(
+        self,
+        operation: Operation,
+        ticket: int,
+        timeout: float | None = None,
+        factor: float | torch.Tensor | None = None,
+    ) -> "ThreadWork":
+        """Start a call that was admitted. `factor` is that of a PREMUL_SUM."""
+        part = Part(operation, self.rank, self._owner, contribution(operation, factor))
+        self.exchange.post(part)
+        self._undelivered[part] = None
         if len(self._undelivered) > _MOST_UNDELIVERED:
             oldest = next(iter(self._undelivered))
             if oldest.done:
                 self.deliver(oldest)
-        return work
+        return ThreadWork(self, part, ticket, timeout)
 
-    def deliver(self, call: Call) -> None:
-        if call.operation.op == "barrier" and call in self._undelivered:
+    def deliver(self, part: Part) -> None:
+        if part.operation.op == "barrier" and part in self._undelivered:
             # Gloo's barrier also waits for the calls that this rank made before it.
             for earlier in list(self._undelivered):
-                if earlier is call:
+                if earlier is part:
                     break
                 if earlier.done:
                     self.deliver(earlier)
-        self._undelivered.pop(call, None)
-        call.deliver()
+        self._undelivered.pop(part, None)
+        part.deliver()
 
-    def monitored_barrier(
-        self, group: dist.ProcessGroup, timeout: timedelta, wait_all_ranks: bool
-    ) -> None:
-        work = self.call(group, Operation("monitored_barrier"))
-        call, limit = work.call, internals.seconds(timeout)
-        with self.watcher.waiting(work.ticket, timed=limit is not None):
-            # As on gloo, rank 0 alone keeps time, and the others learn of a failure from it.
-            if not self.scheduler.block(lambda: call.done, None if self.rank else limit):
-                late = self.channel.absentees(call)
+    def monitored_barrier(self, ticket: int, timeout: timedelta, wait_all_ranks: bool) -> None:
+        work = self.post(Operation("monitored_barrier"), ticket)
+        part = work.part
+        limit = internals.seconds(timeout)
+        # As on gloo, rank 0 alone keeps time, and the others learn of a failure from it.
+        own_limit = limit if self.rank == 0 else None
+        with self.watcher.waiting(ticket, timed=limit is not None):
+            if not self.scheduler.block(lambda: part.done, own_limit):
+                late = self.exchange.absentees(part)
                 who = f"Ranks {', '.join(map(str, late))}" if wait_all_ranks else f"Rank {late[0]}"
-                self.channel.call_off(
-                    call,
-                    f"[Rank 0]: {who} failed to pass monitoredBarrier in "
-                    f"{timeout // timedelta(milliseconds=1)} ms",
+                milliseconds = timeout // timedelta(milliseconds=1)
+                self.exchange.call_off(
+                    part, f"[Rank 0]: {who} failed to pass monitoredBarrier in {milliseconds} ms"
                 )
         work.finish()
         self.scheduler.offer()
@@ -99,64 +104,65 @@ class Member:
 class ThreadWork(dist.Work):
     """The handle of one call. Asking it about the call is what hands the turn to other ranks."""
 
-    def __init__(self, member: Member, call: Call, ticket: int, timeout: float | None) -> None:
+    def __init__(self, endpoint: Endpoint, part: Part, ticket: int, timeout: float | None) -> None:
         super().__init__()
-        self.call = call
+        self.part = part
         self.ticket = ticket
-        self.watcher = member.watcher
+        self.watcher = endpoint.watcher
         self.finished = False
-        self._member = member
+        self._endpoint = endpoint
         self._timeout = timeout
         self._future: torch.futures.Future[object] | None = None
 
     @internals.untraced
     def wait(self, timeout: timedelta | None = None) -> bool:
-        member, call = self._member, self.call
+        endpoint = self._endpoint
+        part = self.part
         limit = internals.seconds(timeout) or self._timeout
-        if call.done:
-            member.scheduler.offer()
+        if part.done:
+            endpoint.scheduler.offer()
         with self.watcher.waiting(self.ticket, timed=limit is not None):
-            limit = limit or member.timeout
-            if not member.scheduler.block(lambda: call.done, limit):
+            limit = limit or endpoint.timeout
+            if not endpoint.scheduler.block(lambda: part.done, limit):
                 raise RuntimeError(
-                    f"Operation timed out! Timed out waiting {limit:g} s for {call.operation.op}."
+                    f"Operation timed out! Timed out waiting {limit:g} s for {part.operation.op}."
                 )
         self.finish()
         return True
 
     def finish(self) -> None:
         """Take in the outcome of a call that is done, raising if it failed."""
-        call = self.call
+        part = self.part
         if not self.finished:
             self.finished = True
-            if call.operation.op == "recv" and call.operation.peer is None:
+            if part.operation.op == "recv" and part.operation.peer is None:
                 self.watcher.received(self.ticket, self._source_rank())
-            self._member.deliver(call)
+            self._endpoint.deliver(part)
             internals.forget_inflight(self)
-        if call.error is not None:
-            raise RuntimeError(call.error)
+        if part.error is not None:
+            raise RuntimeError(part.error)
 
     def value(self) -> object:
         """Finish a call that is done, and return what gloo's future would hold."""
         self.finish()
-        operation = self.call.operation
+        operation = self.part.operation
         inputs, outputs = checks.tensors_of(operation)
         if operation.op == "all_gather_coalesced":
             step = len(inputs)
             return [list(outputs[at : at + step]) for at in range(0, len(outputs), step)]
         if operation.op == "all_gather_into_tensor":
-            return list(outputs[0].tensor_split(self._member.size))
+            return list(outputs[0].tensor_split(self._endpoint.size))
         return list(outputs if outputs or operation.op == "gather" else inputs)
 
     @internals.untraced
     def is_completed(self) -> bool:
-        scheduler = self._member.scheduler
+        scheduler = self._endpoint.scheduler
         scheduler.offer()
-        if not self.call.done:
+        if not self.part.done:
             poll_failed(scheduler)
             return False
         self.watcher.claimed(self.ticket)
-        if self.call.error is None:
+        if self.part.error is None:
             self.finish()
         return True
 
@@ -164,7 +170,7 @@ class ThreadWork(dist.Work):
     def get_future(self) -> torch.futures.Future[object]:
         if self._future is None:
             self.watcher.claimed(self.ticket)
-            self._future = self._member.promises.future_of(self)
+            self._future = self._endpoint.promises.future_of(self)
         return self._future
 
     def result(self) -> list[torch.Tensor]:
@@ -176,15 +182,15 @@ class ThreadWork(dist.Work):
         return value
 
     def is_success(self) -> bool:
-        return self.call.error is None
+        return self.part.error is None
 
     def exception(self) -> RuntimeError | None:
-        return None if self.call.error is None else RuntimeError(self.call.error)
+        return None if self.part.error is None else RuntimeError(self.part.error)
 
     def _source_rank(self) -> int:
-        if self.call.operation.op != "recv" or self.call.source is None:
+        if self.part.operation.op != "recv" or self.part.source is None:
             raise RuntimeError("Only a receive has a source rank, and only after wait().")
-        return self.call.source
+        return self.part.source
 
     source_rank = _source_rank
 
