@@ -23,17 +23,28 @@ from suites.runtime.tensor.oracle import (
 EXACT = {"rtol": 0, "atol": 0}
 
 
+def assert_holds(sharded, whole, mesh):
+    """Each rank checks its own piece, so only a pending sum needs a collective."""
+    assert (sharded.shape, sharded.dtype) == (whole.shape, whole.dtype)
+    with torch.no_grad():
+        if sw.Partial() in sharded.placements:
+            assert torch.equal(sharded.full_tensor(), whole)
+        else:
+            assert torch.equal(sharded.to_local(), piece_of(whole, mesh, sharded.placements))
+
+
 def assert_every_redistribution(mesh, shape):
     whole, upstream = counting(*shape).requires_grad_(), counting(*shape) * 10
     upstreams = {p: spread(upstream, mesh, p) for p in every_placement(len(shape), mesh)}
     for source in upstreams:
         x = spread(whole, mesh, source)
+        assert_matches(x, whole, mesh, **EXACT)
         for target in upstreams:
             moved = x.redistribute(target)
             assert moved.placements == target
-            assert_matches(moved, whole, mesh, **EXACT)
+            assert_holds(moved, whole, mesh)
             (gradient,) = torch.autograd.grad(moved, x, upstreams[target])
-            assert_matches(gradient, upstream, mesh, **EXACT)
+            assert_holds(gradient, upstream, mesh)
 
 
 @pytest.mark.ranks(1, 2, 5)
