@@ -3,12 +3,16 @@
 import contextlib
 import itertools
 import math
+import os
 import warnings
 
 import torch
 from torch.distributed.device_mesh import init_device_mesh
 
 import shardwise as sw
+
+# `tox -e tensor-ops` sets it each night. The default run takes a sample of the long sweeps.
+SWEEP_ALL = bool(os.environ.get("SHARDWISE_SWEEP_ALL"))
 
 
 @contextlib.contextmanager

@@ -1,16 +1,26 @@
 """Drawn shapes, placements, ops and options give the unsharded program's values and gradients."""
 
 import collections
+import itertools
 import math
 
 import pytest
 from hypothesis import HealthCheck, Phase, given, seed, settings
 
 import rankwise
-from suites.runtime.tensor.oracle import mesh_of
+from suites.runtime.tensor.oracle import SWEEP_ALL, mesh_of
 from suites.runtime.tensor.programs import STEPS, check, programs
 
 PROGRAMS_A_LAUNCH = 40
+
+MESHES = [(1,), (2,), (3,), (4,), (5,), (2, 2)]
+BACKENDS = ["threads", "gloo"]
+# The default run has each mesh on one backend.
+LAUNCHES = (
+    list(itertools.product(MESHES, BACKENDS))
+    if SWEEP_ALL
+    else list(zip(MESHES, itertools.cycle(BACKENDS), strict=False))
+)
 
 
 def draw(count, salt):
@@ -43,8 +53,7 @@ def check_all(drawn, mesh_shape):
     return ran
 
 
-@pytest.mark.parametrize("backend", ["gloo", "threads"])
-@pytest.mark.parametrize("mesh_shape", [(1,), (2,), (3,), (4,), (5,), (2, 2)], ids=str)
+@pytest.mark.parametrize(("mesh_shape", "backend"), LAUNCHES, ids=str)
 def test_drawn_programs_match_the_unsharded_program(mesh_shape, backend):
     drawn = draw(PROGRAMS_A_LAUNCH, f"{mesh_shape} {backend}")
     ran, *_ = rankwise.run(
