@@ -114,6 +114,14 @@ def _isolate_compiled_code(size: int, owner: Callable[[], int]) -> None:
     )
 
 
+def leave_out_flight_recorder() -> None:
+    """Keep torch from hooking its flight recorder to each group, as 2.16 does."""
+    name = "_maybe_attach_flight_recorder"
+    if hasattr(_c10d, name):
+        reason = "the process has one recorder, which warns whenever another rank makes a group"
+        patch(_c10d, name, lambda *args, **kwargs: None, reason=reason)
+
+
 def refuse_second_profiler(owner: Callable[[], int]) -> None:
     """Kineto has one trace for the process, and crashes when two threads each end theirs."""
     profiler: Any = torch.autograd.profiler

@@ -113,6 +113,8 @@ def _lift_mock(patcher: Any, steps: Steps) -> None:
     # All ranks enter a decorator's one patcher, where it keeps how to undo itself.
     for note in ("target", "temp_original", "is_local", "_exit_stack"):
         lift_item(vars(patcher), note, ABSENT, steps)
+    if hasattr(patcher, "is_started"):  # Python 3.12 and newer refuse to start a patcher twice.
+        lift_attribute(patcher, "is_started", False, steps)
     _lift_from_started(patcher, steps)
 
 

@@ -50,6 +50,7 @@ class ThreadWorld:
             owners.install()
             internal_state.isolate_ranks(size, owners.owner)
             internal_state.refuse_second_profiler(owners.owner)
+            internal_state.leave_out_flight_recorder()
             self._formation = Formation(size, scheduler, watchers)
             self._formation.install()
             hand_over_at_real_stores(scheduler)

@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 from torch.fx.experimental.proxy_tensor import make_fx
 
+import rankwise
 from rankwise import fake
 from rankwise.fake import internal_state
 from rankwise.support import Unsupported
@@ -69,6 +70,11 @@ def test_compiling_and_tracing_are_noticed():
     torch.compile(lambda x: x + 1, backend=backend)(torch.ones(1))
     make_fx(traced)(torch.ones(1))
     assert [*seen, internal_state.tracing()] == [True, True, False]
+
+
+def test_torch_has_no_complaint_about_many_ranks_in_one_process(capfd):
+    rankwise.run(dist.barrier, ranks=2, backend="threads")
+    assert capfd.readouterr().err == ""
 
 
 def test_a_missing_name_is_one_plain_error(monkeypatch):
