@@ -17,3 +17,8 @@ jobs:
     uses: ./.github/workflows/matrix.yml
     with:
       label: pull-request
+
+  versions:
+    uses: ./.github/workflows/matrix.yml
+    with:
+      label: versions

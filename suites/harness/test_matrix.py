@@ -21,6 +21,7 @@ PROFILES = {
     "sweep": {"backends": ("gloo", "threads"), "sizes": (1, 2, 3, 4, 5, 6, 7, 8), "schedules": 20},
     "gpu": {"backends": ("nccl", "gloo"), "device": "cuda", "require_devices": True},
 }
+VERSIONS = [f"{end}-{of}" for end in ("oldest", "newest") for of in ("pytest", "torch", "python")]
 WORKFLOWS = {path.stem: path.read_text() for path in (ROOT / ".github/workflows").glob("*.yml")}
 
 
@@ -28,20 +29,11 @@ WORKFLOWS = {path.stem: path.read_text() for path in (ROOT / ".github/workflows"
 def tox(tmp_path_factory):
     """Each environment's settings, as tox itself reads them."""
     crossed = [f"{profile}-{size}" for profile in PROFILES for size in range(1, 9)]
-    others = [
-        "lint",
-        "type",
-        "harness",
-        "torchrec",
-        "newest-torch",
-        "soak",
-        "tensor-ops",
-        "reproduce",
-    ]
+    others = ["lint", "type", "harness", "torchrec", "soak", "tensor-ops", "reproduce", *VERSIONS]
     command = [sys.executable, "-m", "tox", "config", "--colored=no", "--core"]
     command += ["--workdir", tmp_path_factory.mktemp("tox")]
     command += ["-e", ",".join([*PROFILES, *crossed, *others])]
-    command += ["-k", "commands", "commands_pre", "pass_env", "labels"]
+    command += ["-k", "commands", "commands_pre", "pass_env", "labels", "base_python"]
     environment = {name: value for name, value in os.environ.items() if not name.startswith("TOX")}
     shown = subprocess.run(
         command, cwd=ROOT, env=environment, stdout=subprocess.PIPE, text=True, check=True
@@ -71,7 +63,9 @@ def test_every_profile_is_an_argument_file():
 @pytest.mark.parametrize("profile", PROFILES)
 def test_a_profile_sets_what_its_name_says(pytester, profile):
     chosen = options.read(pytester.parseconfig(f"@{ROOT}/configs/{profile}.args"))
-    assert {name: getattr(chosen, name) for name in PROFILES[profile]} == PROFILES[profile]
+    settings = {name: getattr(chosen, name) for name in PROFILES[profile]}
+    settings["backends"] = tuple(backend.name for backend in chosen.backends)
+    assert settings == PROFILES[profile]
 
 
 def test_tox_crosses_each_profile_with_each_rank_count(tox):
@@ -95,10 +89,30 @@ def test_every_job_with_tests_writes_reports_and_fails_if_none_ran(tox):
 def test_only_newest_torch_installs_an_unpinned_torch(tox):
     for name in tox.keys() - {"tox"}:
         installs = [line for line in tox[name]["commands_pre"].splitlines() if " -e " in line]
-        assert all(
-            ("configs/constraints.txt" in line) != (name == "newest-torch") for line in installs
-        )
+        pins = "configs/oldest-torch.txt" if name == "oldest-torch" else "configs/constraints.txt"
+        assert all((pins in line) != (name == "newest-torch") for line in installs)
         assert {"PIP_*", "HF_*"} <= set(tox[name]["pass_env"].split())
+
+
+def test_the_oldest_environments_run_the_floors_that_are_declared(tox):
+    project = (ROOT / "pyproject.toml").read_text()
+    dependencies = re.search(r"^dependencies = \[(.*?)\]", project, re.MULTILINE | re.DOTALL)[1]
+    floors = dict(re.findall(r'"([\w-]+)>=([\d.]+)"', dependencies))
+    pins = "".join(path.read_text() for path in ROOT.glob("configs/oldest-*.txt"))
+    pinned = dict(re.findall(r"^([\w-]+)==(\d+\.\d+)", pins, re.MULTILINE))
+
+    assert len(floors) == dependencies.count(",")
+    assert floors == {name: pinned.get(name) for name in floors}
+    assert "configs/oldest-pytest.txt" in tox["oldest-pytest"]["commands_pre"]
+    python = tox["oldest-python"]["base_python"].removeprefix("python")
+    assert f'requires-python = ">={python}"' in project
+
+
+def test_the_oldest_and_the_newest_of_each_have_a_job_and_a_python(tox, labels):
+    assert set(VERSIONS) <= labels["versions"] | labels["nightly"]
+    action = (ROOT / ".github/actions/tox/action.yml").read_text().split()
+    for name in ("oldest-python", "newest-python", "oldest-torch"):
+        assert tox[name]["base_python"].removeprefix("python") in action
 
 
 def test_pull_requests_run_every_suite_and_1_2_and_4_ranks(tox, labels):

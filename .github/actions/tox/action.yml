@@ -12,7 +12,20 @@ runs:
   steps:
     - uses: actions/setup-python@v6
       with:
-        python-version: "3.11"
+        # tox finds each by its name. The last is `python`.
+        python-version: |
+          3.10
+          3.14
+          3.11
+    # A cache is written once, by the first job to end, so only jobs with the same torch share one.
+    - uses: actions/cache@v5
+      if: inputs.environment != 'lint'
+      with:
+        path: ~/.cache/pip
+        key: >-
+          pip-${{ runner.arch }}-cuda-${{ inputs.cuda }}-${{
+          (endsWith(inputs.environment, '-torch') || endsWith(inputs.environment, '-python'))
+          && inputs.environment || 'pinned' }}-${{ hashFiles('pyproject.toml', 'configs/*.txt') }}
     - run: python -m pip install tox
       shell: bash
     - run: python -m tox run -e "$ENVIRONMENT"
