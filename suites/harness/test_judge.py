@@ -6,6 +6,7 @@ import tracemalloc
 import pytest
 from expecttest import assert_expected_inline
 
+from rankwise.verdict.cleanup import Cleanup
 from rankwise.verdict.events import (
     Entered,
     Exited,
@@ -220,13 +221,13 @@ def test_a_lone_skip_excuses_a_wait_in_the_others_teardown():
     ranks.wait(0)
     ranks.wait(1, ticket)
     assert ranks.ruling() == "clear"
-    ranks.judge.begin_cleanup()
+    cleanup = Cleanup(ranks.judge)
     ranks.judge.feed(0, PhaseEnded("teardown", "passed"))
     ranks.judge.feed(0, Finished(True))
     ranks.wait(0)
     ranks.wait(1, ticket)
-    assert ranks.judge.cleaned_up
-    assert ranks.judge.cleanup_verdict() is None
+    assert cleanup.over
+    assert cleanup.verdict() is None
 
 
 def test_the_last_agreed_call_does_not_depend_on_whose_news_comes_first():

@@ -68,13 +68,14 @@ def test_a_signal_to_pytests_whole_group(tmp_path, ending):
 
 def test_an_xdist_worker_is_killed(tmp_path):
     with waiting_session(tmp_path, "-n1", "-k", "waits or after") as (session, template):
-        os.kill(stat(template)[1], signal.SIGKILL)
+        keeper = stat(template)[1]
+        os.kill(stat(keeper)[1], signal.SIGKILL)
         assert session.wait(300) == pytest.ExitCode.TESTS_FAILED
     assert read_results(tmp_path)["test_after[gloo-2ranks]"].outcome == "passed"
 
 
 def test_the_next_test_gets_a_new_template(tmp_path):
-    with waiting_session(tmp_path, "-k", "waits or after", DETACH="no") as (session, template):
+    with waiting_session(tmp_path, "-k", "waits or after") as (session, template):
         os.kill(template, signal.SIGKILL)
         assert session.wait(300) == pytest.ExitCode.TESTS_FAILED
     results = read_results(tmp_path)

@@ -1,4 +1,4 @@
-"""The template's side: forks hosts on request, reaps them, and ends all they leave behind.
+"""What the template runs: forks rank processes on request, reaps them, and ends all they leave.
 
 It has a session of its own, so it outlives whatever kills the supervisor, and then cleans up.
 """
@@ -11,36 +11,43 @@ import socket
 import struct
 import traceback
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from typing import NamedTuple, NoReturn
 
 from rankwise.launch import forking
 from rankwise.rank.channel import Channel
 from rankwise.rank.context import Runner
+from rankwise.rank.messages import Layout
 
 LENGTH = struct.Struct("!I")
 
 
 class Start(NamedTuple):
-    """Comes with descriptors: stdout, stderr, then those of `become_rank_process`."""
+    """Asks for a rank process. It comes with stdout, stderr, and `become_rank_process`'s `fds`."""
 
     serial: int
+    layout: Layout
     command: Sequence[str]  # a clean interpreter, for when forking is unsafe
     preload: object = None
 
 
 class Signal(NamedTuple):
+    """Asks for a signal to be sent to a rank process."""
+
     serial: int
     number: int
 
 
 class Started(NamedTuple):
+    """The answer to `Start`."""
+
     serial: int
     pid: int
     why_not_forked: str  # why it is a clean interpreter; empty if it was forked
 
 
 class Ended(NamedTuple):
+    """A rank process has ended, and so has all that it started."""
+
     serial: int
     status: int
 
@@ -48,42 +55,46 @@ class Ended(NamedTuple):
 def serve_as(
     role: str, runner: Runner, fds: Sequence[int], preload: Callable[[object], bool] | None = None
 ) -> NoReturn:
-    """Become a "host", or a "template" whose `preload` says whether it imported anything new."""
-    if role == "host":
+    """Become a "rank" process, or a "template" whose `preload` says if it imported anything."""
+    if role == "rank":
         from rankwise.rank.startup import become_rank_process
 
         become_rank_process(runner, fds)
-    nursery = _ForkServer(socket.socket(fileno=fds[0]), runner, preload)
+    if os.getsid(0) != os.getpid():
+        os.setsid()
+    nothing = os.open(os.devnull, os.O_RDONLY)
+    os.dup2(nothing, 0)
+    os.close(nothing)
+    forking.split_off_keeper()
+    server = _ForkServer(socket.socket(fileno=fds[0]), runner, preload)
     try:
-        nursery.serve()
+        server.serve()
     except (EOFError, ConnectionError, SystemExit):
         pass
     except BaseException:
         traceback.print_exc()
     finally:
-        nursery.end_everything()
+        server.end_everything()
         os._exit(0)
 
 
 class _ForkServer:
+    """Obeys the supervisor until that, or the keeper between them, has gone."""
+
     def __init__(
         self, control: socket.socket, runner: Runner, preload: Callable[[object], bool] | None
     ) -> None:
         self._control, self._runner, self._preload = Channel(control), runner, preload
-        self._supervisor = os.getppid()
+        self._parent = os.getppid()
         self._serials: dict[int, int] = {}  # by pid
-        self._obstacle = ""
+        self._why_not_forked = ""
         self._wakeup = socket.socketpair()
 
     def serve(self) -> None:
-        if os.getsid(0) != os.getpid():
-            os.setsid()
         os.set_inheritable(self._control.socket.fileno(), False)
-        os.dup2(nothing := os.open(os.devnull, os.O_RDONLY), 0)
-        os.close(nothing)
         forking.adopt_orphans()
-        self._obstacle = forking.why_not_forked()
-        if not self._obstacle:
+        self._why_not_forked = forking.why_not_forked()
+        if not self._why_not_forked:
             from rankwise.rank.startup import warm_up
 
             warm_up(self._runner)
@@ -93,7 +104,7 @@ class _ForkServer:
         signal.signal(signal.SIGCHLD, lambda *_: None)
         signal.signal(signal.SIGTERM, _leave)
         # A process that the supervisor forked may hold its end open, so the parent is watched too.
-        while os.getppid() == self._supervisor:
+        while os.getppid() == self._parent:
             ready, _, _ = select.select([self._control.socket, self._wakeup[0]], [], [], 0.5)
             if self._wakeup[0] in ready:
                 self._wakeup[0].recv(4096)
@@ -104,34 +115,39 @@ class _ForkServer:
     def end_everything(self) -> None:
         signal.signal(signal.SIGTERM, signal.SIG_IGN)
         for pid in self._serials:
-            _kill_host(pid)
-        self._serials.clear()
-        self._end_orphans()
+            _kill_rank_process(pid)
+        forking.end_children()
 
     def _check_forking(self) -> None:
         forking.park_openmp()
-        self._obstacle = forking.why_not_forked()
+        self._why_not_forked = forking.why_not_forked()
 
     def _obey(self) -> None:
         header, fds, _, _ = socket.recv_fds(self._control.socket, LENGTH.size, 8)
         if not header:
             raise EOFError
         data = self._control.socket.recv(LENGTH.unpack(header)[0], socket.MSG_WAITALL)
-        match request := pickle.loads(data):
-            case Start():
-                self._start(request, fds)
-            case Signal(serial, number):
-                for pid in [pid for pid, each in self._serials.items() if each == serial]:
-                    if number == signal.SIGKILL:
-                        _kill_host(pid)
-                    else:
-                        os.kill(pid, number)
+        request: Start | Signal = pickle.loads(data)
+        if isinstance(request, Start):
+            self._start(request, fds)
+        else:
+            self._signal(request)
+
+    def _signal(self, request: Signal) -> None:
+        pid = next((pid for pid, each in self._serials.items() if each == request.serial), None)
+        if pid is None:
+            return
+        if request.number == signal.SIGKILL:
+            _kill_rank_process(pid)
+        else:
+            os.kill(pid, request.number)
 
     def _start(self, request: Start, fds: list[int]) -> None:
-        if not self._obstacle and self._preload and self._preload(request.preload):
+        if not self._why_not_forked and self._preload and self._preload(request.preload):
             self._check_forking()
         template = os.getpid()
-        if (pid := forking.fork()) == 0:
+        pid = forking.fork()
+        if pid == 0:
             try:
                 self._become_rank_process(request, fds, template)
             except BaseException:
@@ -140,12 +156,12 @@ class _ForkServer:
         for fd in fds:
             os.close(fd)
         self._serials[pid] = request.serial
-        self._control.send(Started(request.serial, pid, self._obstacle))
+        self._control.send(Started(request.serial, pid, self._why_not_forked))
 
     def _become_rank_process(self, request: Start, fds: list[int], template: int) -> None:
         os.setpgid(0, 0)
         forking.die_with(template)
-        forking.adopt_orphans()  # so that they reach the template only when this host ends
+        forking.adopt_orphans()  # so that they reach the template only when this process ends
         signal.set_wakeup_fd(-1)
         for number in (signal.SIGCHLD, signal.SIGTERM):
             signal.signal(number, signal.SIG_DFL)
@@ -154,41 +170,29 @@ class _ForkServer:
         for target, fd in zip((1, 2), fds, strict=False):
             os.dup2(fd, target)
             os.close(fd)
-        if not self._obstacle:
-            serve_as("host", self._runner, fds[2:])
+        if not self._why_not_forked:
+            serve_as("rank", self._runner, fds[2:])
         for fd in fds[2:]:
             os.set_inheritable(fd, True)
-        os.execv(request.command[0], [*request.command, "host", *map(str, fds[2:])])
+        os.execv(request.command[0], [*request.command, "rank", *map(str, fds[2:])])
 
     def _reap(self) -> None:
         ended = []
         for pid in list(self._serials):
             reaped, status = os.waitpid(pid, os.WNOHANG)
             if reaped:
-                _kill_group(pid)
+                forking.signal_group(pid, signal.SIGKILL)
                 ended.append(Ended(self._serials.pop(pid), status))
         if ended:
-            self._end_orphans()
+            forking.end_children(spare=self._serials)
         for message in ended:
             self._control.send(message)
-
-    def _end_orphans(self) -> None:
-        while orphans := forking.children() - self._serials.keys():
-            for pid in orphans:
-                os.kill(pid, signal.SIGKILL)
-            for pid in orphans:
-                os.waitpid(pid, 0)
 
 
 def _leave(*_: object) -> NoReturn:
     raise SystemExit
 
 
-def _kill_host(pid: int) -> None:
+def _kill_rank_process(pid: int) -> None:
     os.kill(pid, signal.SIGKILL)  # it may not have made its group yet
-    _kill_group(pid)
-
-
-def _kill_group(pid: int) -> None:
-    with suppress(ProcessLookupError, PermissionError):
-        os.killpg(pid, signal.SIGKILL)
+    forking.signal_group(pid, signal.SIGKILL)

@@ -5,6 +5,8 @@ import os
 import signal
 import sys
 import warnings
+from collections.abc import Collection
+from contextlib import suppress
 from pathlib import Path
 
 _LINUX = sys.platform == "linux"
@@ -46,7 +48,8 @@ def why_not_forked() -> str:
     from rankwise.devices.gpus import visible_gpus
     from rankwise.rank.torch_internals import cuda_is_unusable_here
 
-    if (pid := fork()) == 0:
+    pid = fork()
+    if pid == 0:
         os._exit(cuda_is_unusable_here())
     # With no GPU, torch marks the fork as bad all the same, but no rank has any use for CUDA.
     if os.waitpid(pid, 0)[1] == 0 or not visible_gpus():
@@ -70,7 +73,45 @@ def die_with(parent: int) -> None:
         os._exit(1)
 
 
-def children() -> set[int]:
+def signal_group(leader: int, number: int) -> None:
+    with suppress(ProcessLookupError, PermissionError):  # macOS refuses a group of zombies
+        os.killpg(leader, number)
+
+
+def end_children(spare: Collection[int] = ()) -> None:
+    """Kill this process's children, and theirs as it adopts them."""
+    while doomed := _children().difference(spare):
+        for pid in doomed:
+            os.kill(pid, signal.SIGKILL)
+        for pid in doomed:
+            os.waitpid(pid, 0)
+
+
+def split_off_keeper() -> None:
+    """Return in a child, and stay behind to end all that it leaves, however it ends.
+
+    The child cannot clean up after its own SIGKILL. If the keeper is killed, the child's parent
+    changes, which it can watch for.
+    """
+    if not _LINUX:
+        return
+    parent = os.getppid()
+    adopt_orphans()
+    child = fork()
+    if child == 0:
+        return
+    try:
+        signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGCHLD, signal.SIGTERM})
+        while os.getppid() == parent and os.waitpid(child, os.WNOHANG)[0] == 0:
+            woken_by = signal.sigtimedwait({signal.SIGCHLD, signal.SIGTERM}, 0.5)
+            if woken_by and woken_by.si_signo == signal.SIGTERM:
+                break
+        end_children()
+    finally:
+        os._exit(0)
+
+
+def _children() -> set[int]:
     """The children of this process's main thread, adopted ones included."""
     if not _LINUX:
         return set()

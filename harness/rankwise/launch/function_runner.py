@@ -18,7 +18,7 @@ from rankwise.rank.snapshots import defer_accepting
 from rankwise.verdict.events import PhaseEnded
 
 
-class Setting(NamedTuple):
+class Surroundings(NamedTuple):
     """Where the caller stands, and the module that its function comes from."""
 
     path: list[str]
@@ -27,6 +27,7 @@ class Setting(NamedTuple):
     file: str | None = None
 
     def assume(self) -> None:
+        """Stand there too, and import that module."""
         sys.path[:] = self.path
         os.chdir(self.cwd)
         importlib.invalidate_caches()
@@ -51,7 +52,9 @@ class Setting(NamedTuple):
 
 
 class Invocation(NamedTuple):
-    setting: Setting
+    """The task of a `FunctionRunner`."""
+
+    surroundings: Surroundings
     pickled: bytes  # (function, arguments)
 
 
@@ -63,6 +66,8 @@ class Ending(BaseException):
 
 
 class FunctionRunner:
+    """A `Runner` whose test is a function. It has nothing to set up or tear down."""
+
     def warm_up(self) -> None:
         """The function's module is not known yet."""
 
@@ -73,9 +78,10 @@ class FunctionRunner:
         rank.end_phase(PhaseEnded("setup", "passed"))
         end, failure = PhaseEnded("call", "passed"), None
         try:
-            task.setting.assume()
+            task.surroundings.assume()
             function, arguments = pickle.loads(task.pickled)
-            refuse_unrun(result := function(*arguments))
+            result = function(*arguments)
+            refuse_unrun(result)
             fix = "Return plain data or CPU tensors."
             end = end._replace(payload=pickling.dumps(result, "the function's result", fix))
             rank.observer.warn_of_unwaited()
@@ -102,12 +108,14 @@ def refuse_unrun(result: object) -> None:
     )
 
 
-def _preload(setting: object) -> bool:
+def _preload(surroundings: object) -> bool:
     """Import the function's module once here, rather than in every rank of every run."""
-    if not isinstance(setting, Setting) or setting.module is None or setting.module in sys.modules:
+    if not isinstance(surroundings, Surroundings):
+        return False
+    if surroundings.module is None or surroundings.module in sys.modules:
         return False
     with suppress(BaseException):  # each rank will try again, and report it
-        setting.assume()
+        surroundings.assume()
     return True
 
 

@@ -4,9 +4,10 @@ from collections.abc import Callable, Mapping, Sequence
 
 from rankwise.devices.gpus import visible_gpus
 from rankwise.devices.leases import Lease, lease
-from rankwise.launch.crew import LocalCrew
+from rankwise.launch.local_crew import LocalCrew
 from rankwise.launch.template import Template
 from rankwise.rank.messages import Layout
+from rankwise.verdict.text import count
 
 
 class TooFewGpus(RuntimeError):
@@ -25,13 +26,15 @@ def lease_gpus(layout: Layout) -> Lease | None:
     needed = layout.size if exclusive else 1
     if len(gpus) < needed:
         raise TooFewGpus(
-            f"needs {needed} GPU{'s' * (needed > 1)} for {layout.backend} on {layout.device} at "
-            f"{layout.size} rank{'s' * (layout.size > 1)}, and {len(gpus)} can be seen"
+            f"needs {count(needed, 'GPU')} for {layout.backend} on {layout.device} at "
+            f"{count(layout.size, 'rank')}, and {len(gpus)} can be seen"
         )
     return lease(gpus, min(layout.size, len(gpus)), exclusive=exclusive)
 
 
 class Launcher:
+    """Starts crews from one template, and has `replace` make a new one when that has died."""
+
     def __init__(self, replace: Callable[[], Template], first: Template | None = None) -> None:
         self._replace, self._template = replace, first
 
@@ -44,7 +47,8 @@ class Launcher:
     def template(self) -> Template:
         if self._template and not self._template.alive:
             self.close()
-        self._template = self._template or self._replace()
+        if self._template is None:
+            self._template = self._replace()
         return self._template
 
     def start_crew(

@@ -9,6 +9,8 @@ _KEPT = 1 << 16  # bytes from the start of a stream, and as many from its end
 
 
 class Output(Protocol):
+    """Takes what ranks write to "stdout" and "stderr"."""
+
     def write(self, rank: int, stream: str, data: bytes) -> None: ...
 
     def take(self) -> list[tuple[str, str, str]]:
@@ -16,6 +18,8 @@ class Output(Protocol):
 
 
 class _Ends:
+    """The start and the end of a stream of any length."""
+
     def __init__(self) -> None:
         self._head, self._tail, self._total = b"", b"", 0
 
@@ -39,6 +43,8 @@ def shorten(text: str) -> str:
 
 
 class Captured:
+    """An `Output` that keeps each rank's text for a report."""
+
     def __init__(self) -> None:
         self._streams: dict[str, dict[int, _Ends]] = {"stdout": {}, "stderr": {}}
 
@@ -59,13 +65,19 @@ def by_ranks(texts: dict[int, str]) -> list[tuple[str, str]]:
     groups = fold(texts.items())
     if len(groups) <= MOST_VARIANTS:
         return [(name_ranks(ranks), text) for text, ranks in groups.items()]
-    lines = (
-        f"[{name_ranks(r)}] {line}\n" for text, r in groups.items() for line in text.splitlines()
-    )
+    lines = []
+    for text, ranks in groups.items():
+        lines += [f"[{name_ranks(ranks)}] {line}\n" for line in text.splitlines()]
     return [(name_ranks(texts), "".join(lines))]
 
 
+def from_rank(rank: int, line: str) -> str:
+    return f"[rank {rank}] {line}"
+
+
 class Live:
+    """An `Output` that passes each whole line on at once."""
+
     def __init__(self) -> None:
         self._unfinished: dict[tuple[int, str], bytes] = {}
 
@@ -76,7 +88,7 @@ class Live:
         elif rest:
             self._unfinished[rank, stream] = rest
         if lines:
-            text = "".join(f"[rank {rank}] {line.decode(errors='replace')}\n" for line in lines)
+            text = "".join(from_rank(rank, line.decode(errors="replace")) + "\n" for line in lines)
             file = getattr(sys, stream)
             encoding = getattr(file, "encoding", None) or "utf-8"
             file.write(text.encode(encoding, "backslashreplace").decode(encoding))

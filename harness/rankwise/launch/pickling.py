@@ -11,15 +11,18 @@ import cloudpickle
 
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    """cloudpickle, and what it gets wrong for torch or for a report."""
+
     def reducer_override(self, obj: object) -> Any:
         # cloudpickle drops the file's name from a function's code, and reports need it. Both ends
         # run the same interpreter, so marshal is safe.
         if isinstance(obj, CodeType):
             return marshal.loads, (marshal.dumps(obj),)
         # Such as torch.ops and torch.backends.cudnn: cloudpickle knows only plain modules.
-        special = isinstance(obj, ModuleType) and type(obj) is not ModuleType
-        if special and sys.modules.get(name := getattr(obj, "__name__", "")) is obj:
-            return importlib.import_module, (name,)
+        if isinstance(obj, ModuleType) and type(obj) is not ModuleType:
+            name = getattr(obj, "__name__", "")
+            if sys.modules.get(name) is obj:
+                return importlib.import_module, (name,)
         torch = sys.modules.get("torch")
         if torch and isinstance(obj, torch.Tensor) and obj.device.type == "sim":
             raise TypeError("sim exists only inside ranks, so call .cpu() on its tensors")

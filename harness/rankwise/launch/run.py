@@ -1,10 +1,8 @@
 """`rankwise.run`: a function on N ranks, from any process."""
 
-import atexit
 import os
 import pickle
 import sys
-import threading
 from collections.abc import Callable
 from functools import partial
 from typing import Any, TypeVar
@@ -12,17 +10,15 @@ from typing import Any, TypeVar
 import cloudpickle
 
 from rankwise.launch import pickling, settings, snapshots
+from rankwise.launch.attempt import Attempt
 from rankwise.launch.failure import RankFailure
-from rankwise.launch.forking import python_command
-from rankwise.launch.function_runner import Invocation, Setting
-from rankwise.launch.launcher import Launcher
+from rankwise.launch.function_runner import Invocation, Surroundings
 from rankwise.launch.output import Live
-from rankwise.launch.supervisor import Supervisor
-from rankwise.launch.template import Template
+from rankwise.launch.own_template import own_template
+from rankwise.launch.supervisor import Audience
 from rankwise.rank.messages import Job, Layout
 from rankwise.rank.snapshots import Snapshot
 from rankwise.verdict.events import PhaseEnded
-from rankwise.verdict.verdicts import Verdict
 
 Result = TypeVar("Result")
 
@@ -68,91 +64,33 @@ def call_on_ranks(
     settings.check_limit(layout.size, layout.backend)
     fix = "Make that object inside the function instead."
     pickled = pickling.dumps((fn, args), "the function or an argument", fix)
-    setting = _setting_for(case or fn)
-    with _OwnTemplate.of_this_process() as own:
-        launcher = own.launcher_for(setting)
-        crew = launcher.start_crew(layout, own.command, own.environment_changes(), setting)
+    surroundings = _surroundings_of(case or fn)
+    job = Job(Invocation(surroundings, pickled), seed)
+    with own_template() as template:
+        crew = template.start_crew(layout, surroundings)
+        attempt = Attempt(crew, job, timeout, check, Audience(Live()))
         try:
-            job = Job(Invocation(setting, pickled), seed)
-            supervisor = Supervisor(crew, job, timeout, check, Live())
-            ruling = supervisor.await_ruling()
-            if case and any(progress.holding for progress in supervisor.judge.ranks):
-                fault = supervisor.clean_up()
-                ruling = fault if fault and not isinstance(ruling, Verdict) else ruling
-            supervisor.output.take()
+            # A plain function has no teardown to wait for.
+            outcome = attempt.finish() if case else attempt.await_ruling()
         finally:
-            crew.end()
-        own.mention(launcher.why_not_forked)
-    seen = [(rank, said) for rank, said in supervisor.remarks if isinstance(said, Snapshot)]
-    complaints = [snapshots.keep(snapshot, f"at {layout.size} ranks") for _, snapshot in seen]
-    if verdict := ruling if isinstance(ruling, Verdict) else snapshots.ranks_disagree(seen):
+            attempt.abandon()
+        attempt.output.take()
+        template.mention_slow_start()
+    seen = [remark for _, remark in attempt.take_remarks() if isinstance(remark, Snapshot)]
+    complaints = [snapshots.keep(snapshot, f"at {layout.size} ranks") for snapshot in seen]
+    verdict = outcome.verdict
+    if verdict:
         raise RankFailure(str(verdict), verdict.kind, verdict.blamed)
     for complaint in filter(None, complaints):
         raise RankFailure(f"error: {complaint}", "error", range(layout.size))
-    return [rank.ended["call"] for rank in supervisor.judge.ranks if "call" in rank.ended]
+    return list(outcome.ends_of("call").values())
 
 
-def _setting_for(thing: Any) -> Setting:
-    while isinstance(thing, partial):
-        thing = thing.func
-    setting = Setting([os.path.abspath(entry) for entry in sys.path], os.getcwd())
-    name = getattr(thing, "__module__", None)
+def _surroundings_of(function: Any) -> Surroundings:
+    while isinstance(function, partial):
+        function = function.func
+    here = Surroundings([os.path.abspath(entry) for entry in sys.path], os.getcwd())
+    name = getattr(function, "__module__", None)
     file = getattr(sys.modules.get(name or ""), "__file__", None)
     by_value = name == "__main__" or name in cloudpickle.list_registry_pickle_by_value()
-    return setting if by_value or file is None else setting._replace(module=name, file=file)
-
-
-class _OwnTemplate:
-    """The template that this process keeps for `run`. It serves one call at a time."""
-
-    _by_pid: dict[int, "_OwnTemplate"] = {}  # noqa: RUF012 - a forked child must get its own
-
-    def __init__(self) -> None:
-        self.command = python_command("rankwise.launch.function_runner")
-        self._launcher = Launcher(self._spawn)
-        self._lock = threading.Lock()
-        self._environment: dict[str, str] = {}
-        self._modules: dict[str, tuple[str, int]] = {}
-        self._mentioned = False
-        atexit.register(self._close, os.getpid())
-
-    @classmethod
-    def of_this_process(cls) -> "_OwnTemplate":
-        return cls._by_pid.get(os.getpid()) or cls._by_pid.setdefault(os.getpid(), cls())
-
-    def __enter__(self) -> "_OwnTemplate":
-        self._lock.acquire()
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self._lock.release()
-
-    def launcher_for(self, setting: Setting) -> Launcher:
-        """A template keeps the modules it has imported, so one that has changed gets a new one."""
-        if setting.module and setting.file and os.path.exists(setting.file):
-            version = setting.file, os.stat(setting.file).st_mtime_ns
-            if self._modules.setdefault(setting.module, version) != version:
-                self._launcher.close()
-                self._modules = {setting.module: version}
-        return self._launcher
-
-    def environment_changes(self) -> dict[str, str | None]:
-        _ = self._launcher.template  # starting one is what records its environment
-        names = {name for name, _ in os.environ.items() ^ self._environment.items()}
-        return {name: os.environ.get(name) for name in names}
-
-    def mention(self, why_not_forked: str) -> None:
-        if why_not_forked and not self._mentioned:
-            self._mentioned = True
-            print(
-                f"rankwise: ranks start as clean interpreters, as {why_not_forked}.",
-                file=sys.stderr,
-            )
-
-    def _spawn(self) -> Template:
-        self._environment = dict(os.environ)
-        return Template.spawn(self.command)
-
-    def _close(self, pid: int) -> None:
-        if pid == os.getpid():
-            self._launcher.close()
+    return here if by_value or file is None else here._replace(module=name, file=file)

@@ -12,7 +12,7 @@ from functools import cache
 from pathlib import Path
 
 from rankwise.rank.snapshots import Snapshot
-from rankwise.verdict.text import blocks, fold
+from rankwise.verdict.text import blocks, fold, minority
 from rankwise.verdict.verdicts import Verdict
 
 
@@ -24,9 +24,7 @@ def ranks_disagree(seen: Iterable[tuple[int, Snapshot]]) -> Verdict | None:
     for (file, line, _), texts in places.items():
         groups = fold(texts)
         if len(groups) > 1:
-            sides = sorted(groups.values(), key=len)
-            minority = sides if len(sides[-1]) == len(sides[-2]) else sides[:-1]
-            blamed = tuple(sorted({rank for side in minority for rank in side}))
+            blamed = minority(groups.values())
             cause = f"the snapshot at {os.path.basename(file)}:{line} has more than one text"
             advice = "  It was not rewritten. Give each text a snapshot of its own."
             return Verdict("error", blamed, "call", cause, f"{blocks(groups)}\n\n{advice}")

@@ -1,4 +1,4 @@
-"""The supervisor's handle on a template: the warm process that hosts are forked from."""
+"""The supervisor's handle on a template: the warm process that rank processes are forked from."""
 
 import itertools
 import os
@@ -10,34 +10,37 @@ import subprocess
 import time
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from typing import Self
 
 from rankwise.launch import forking
 from rankwise.launch.fork_server import LENGTH, Ended, Signal, Start, Started, serve_as
 from rankwise.rank.channel import Channel
 from rankwise.rank.context import Runner
+from rankwise.rank.messages import Layout
 
 _SECONDS_TO_LEAVE = 10
 
 
 class Template:
+    """Asks the fork server for rank processes, and hears how they end."""
+
     def __init__(
         self, control: socket.socket, pid: int, process: subprocess.Popen[bytes] | None = None
     ) -> None:
         self.pid = pid
-        self.why_not_forked = ""  # why its hosts are clean interpreters, once it has started one
+        self.why_not_forked = ""  # why it starts clean interpreters, once it has started one
         self._channel, self._process = Channel(control), process
         self._serials = itertools.count()
-        self._pids: dict[int, int] = {}  # of the hosts that have not ended, by serial
+        self._pids: dict[int, int] = {}  # of the rank processes that have not ended, by serial
         self._statuses: dict[int, int] = {}
         self._has_started_any = False
 
     @classmethod
-    def fork(cls, runner: Runner) -> Self:
+    def fork(cls, runner: Runner) -> "Template":
         """A copy of this process, which must not have run a test."""
         ours, theirs = socket.socketpair()
         forking.park_openmp()
-        if (pid := forking.fork()) == 0:
+        pid = forking.fork()
+        if pid == 0:
             ours.close()
             serve_as("template", runner, [theirs.detach()])
         theirs.close()
@@ -46,7 +49,7 @@ class Template:
     @classmethod
     def spawn(
         cls, command: Sequence[str], cwd: str | None = None, env: Mapping[str, str] | None = None
-    ) -> Self:
+    ) -> "Template":
         """A clean interpreter, which is to call `serve_as` with the arguments added here."""
         ours, theirs = socket.socketpair()
         with theirs:
@@ -69,14 +72,21 @@ class Template:
         self.collect()
         return not self._channel.closed
 
-    def start(self, fds: Sequence[int], command: Sequence[str], preload: object = None) -> int:
-        """Ask for a host, and return the serial number that stands for it."""
+    def start(
+        self, layout: Layout, fds: Sequence[int], command: Sequence[str], preload: object = None
+    ) -> int:
+        """Ask for a rank process, and return the serial number that stands for it."""
         serial = next(self._serials)
-        self._request(Start(serial, command, preload), fds)
+        self._request(Start(serial, layout, command, preload), fds)
         return serial
 
     def signal(self, serial: int, number: int) -> None:
         self._request(Signal(serial, number))
+
+    def wake(self) -> None:
+        """Continue the template, in case it was stopped. It would start and reap nothing."""
+        if not self._channel.closed:
+            forking.signal_group(self.pid, signal.SIGCONT)
 
     def has_ended(self, serial: int) -> bool:
         return serial in self._statuses or self._channel.closed
@@ -92,7 +102,7 @@ class Template:
         return f"was killed by signal {-code}"
 
     def end(self, serials: Sequence[int]) -> None:
-        """Kill these hosts and all that they started, and wait until they are gone."""
+        """Kill these rank processes and all that they started, and wait until they are gone."""
         for serial in serials:
             self.signal(serial, signal.SIGKILL)
         deadline = time.monotonic() + _SECONDS_TO_LEAVE
@@ -117,7 +127,7 @@ class Template:
                         self._statuses[serial] = status
             self._has_started_any = True
         if self._channel.closed:
-            self._end_hosts_ourselves()
+            self._end_ranks_ourselves()
 
     def close(self) -> None:
         with suppress(OSError):
@@ -125,31 +135,34 @@ class Template:
         deadline = time.monotonic() + _SECONDS_TO_LEAVE
         while self.alive and self._has_started_any and self._wait_for_news(deadline):
             pass
-        self._end_hosts_ourselves()
+        self._end_ranks_ourselves()
         self._channel.closed = True
         self._channel.socket.close()
         with suppress(ProcessLookupError, ChildProcessError):
-            os.kill(self.pid, signal.SIGKILL)
+            os.kill(self.pid, signal.SIGKILL)  # it may not have made its group yet
+            forking.signal_group(self.pid, signal.SIGKILL)
             if self._process:
                 self._process.wait()
             else:
                 os.waitpid(self.pid, 0)
 
     def _wait_for_news(self, deadline: float) -> bool:
+        self.wake()
         poller = select.poll()
         poller.register(self, select.POLLIN)
         news = poller.poll(max(0, deadline - time.monotonic()) * 1000)
         self.collect()
         return bool(news)
 
-    def _end_hosts_ourselves(self) -> None:
+    def _end_ranks_ourselves(self) -> None:
         while self._pids:
-            with suppress(ProcessLookupError, PermissionError):
-                os.killpg(self._pids.popitem()[1], signal.SIGKILL)
+            _, pid = self._pids.popitem()
+            forking.signal_group(pid, signal.SIGKILL)
 
     def _request(self, request: Start | Signal, fds: Sequence[int] = ()) -> None:
+        self.wake()
         data = pickle.dumps(request)
-        # If the template has gone, its hosts are reported as ended.
+        # If the template has gone, its rank processes are reported as ended.
         with suppress(OSError):
             socket.send_fds(self._channel.socket, [LENGTH.pack(len(data))], fds)
             self._channel.socket.sendall(data)

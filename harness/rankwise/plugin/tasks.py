@@ -1,5 +1,6 @@
 """What the pytest process and a rank say to each other about an item."""
 
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
@@ -14,19 +15,22 @@ def address_of(item: pytest.Item) -> Address:
     return str(item.path), *(node.name for node in inside if not isinstance(node, pytest.File))
 
 
-class RunItem(NamedTuple):
+@dataclass(frozen=True)
+class RunItem:
+    """The task of running an item's three phases."""
+
     item: Address
-    keep_for: Address | None  # the next item, whose wider fixtures are kept
-    once: dict[tuple[str, str], bytes]
     folder: Path | None  # the start of the names of this run's temporary folders
+    keep_for: Address | None = None  # the next item, whose wider fixtures are kept
+    once: dict[tuple[str, str], bytes] = field(default_factory=dict)
     no_shared_folder: str = ""  # why the ranks cannot share one, if they cannot
-    extra: object = None  # for an item that runs in a way of its own
 
 
-EXTRA = pytest.StashKey[object]()  # where such an item finds it, in the config's stash
+TASK = pytest.StashKey[RunItem]()  # in a rank, on the config: the task at hand
 
 
-class LeaveScopes(NamedTuple):
+@dataclass(frozen=True)
+class LeaveScopes:
     """For ranks that are kept: tear down the fixtures that this next item has no use for."""
 
     keep_for: Address | None

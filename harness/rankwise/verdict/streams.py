@@ -7,12 +7,15 @@ that call is done. So calls can all be matched, and still wait for each other in
 from collections import OrderedDict
 from weakref import WeakKeyDictionary
 
-from rankwise.verdict.ledger import Ledger, Meeting
+from rankwise.verdict.ledger import Ledger
+from rankwise.verdict.meeting import Meeting
 
 _REMEMBERED = 1024  # a wait for a call that is older than this many fences nothing
 
 
 class Streams:
+    """Knows which calls each call is queued behind, on any rank's stream."""
+
     def __init__(self, ledger: Ledger) -> None:
         self.ring: list[tuple[int, Meeting]] = []  # each rank, and the call its stream is held by
         self._ledger = ledger
@@ -21,33 +24,39 @@ class Streams:
         self._behind: WeakKeyDictionary[Meeting, list[tuple[int, Meeting]]] = WeakKeyDictionary()
 
     def issue(self, rank: int, stream: int, meeting: Meeting) -> None:
+        """Note a call that starts once the stream's earlier work is done."""
         recent = self._recent.setdefault(rank, OrderedDict())
-        recent[meeting.calls[rank].ticket] = meeting
+        recent[meeting.arrivals[rank].ticket] = meeting
         if len(recent) > _REMEMBERED:
             recent.popitem(last=False)
         earlier = [(rank, fence) for fence in self._fences.get((rank, stream), ())]
         behind = self._behind[meeting] = self._behind.get(meeting, []) + earlier
-        if len(meeting.calls) > 1 and not self.ring:
+        if len(meeting.arrivals) > 1 and not self.ring:
             self.ring = self._ring_through(meeting)
         behind[:] = [pair for pair in behind if not self._done(pair[1])]
 
     def fence(self, rank: int, stream: int, ticket: int) -> None:
-        if meeting := self._recent.get(rank, OrderedDict()).get(ticket):
-            implied = [fence for _, fence in self._behind.get(meeting, ())]
-            fences = self._fences.get((rank, stream), [])
-            kept = [fence for fence in fences if fence not in implied and not self._done(fence)]
-            self._fences[rank, stream] = [*kept, meeting]
+        """Note that a stream now waits for a call."""
+        meeting = self._recent.get(rank, OrderedDict()).get(ticket)
+        if meeting is None:
+            return
+        implied = [fence for _, fence in self._behind.get(meeting, ())]
+        fences = self._fences.get((rank, stream), [])
+        kept = [fence for fence in fences if fence not in implied and not self._done(fence)]
+        self._fences[rank, stream] = [*kept, meeting]
 
     def held_by(self, rank: int) -> list[Meeting]:
         """The calls that the rank's streams last waited for, and that may not be done."""
-        return [f for (owner, _), fences in self._fences.items() if owner == rank for f in fences]
+        own = (fences for (owner, _), fences in self._fences.items() if owner == rank)
+        return [fence for fences in own for fence in fences]
 
     def _done(self, start: Meeting) -> bool:
         """Whether it is matched, as is all that it is behind. If so, that is forgotten."""
         seen, frontier = {start}, [start]
         while frontier:
             meeting = frontier.pop()
-            if any(c.ticket in self._ledger.pending(c.rank) for c in meeting.calls.values()):
+            arrivals = meeting.arrivals.values()
+            if any(each.ticket in self._ledger.pending(each.rank) for each in arrivals):
                 return False
             fresh = {fence for _, fence in self._behind.get(meeting, ())} - seen
             seen |= fresh
@@ -57,6 +66,7 @@ class Streams:
         return True
 
     def _ring_through(self, start: Meeting) -> list[tuple[int, Meeting]]:
+        """The waits that lead from a call back to itself, if any do."""
         ways: dict[Meeting, list[tuple[int, Meeting]]] = {start: []}
         frontier = [start]
         while frontier:

@@ -9,66 +9,89 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from rankwise.verdict.ledger import Ledger, Meeting, Need
+from rankwise.verdict.ledger import Ledger
+from rankwise.verdict.meeting import Meeting, Need
 from rankwise.verdict.progress import Progress
+
+Wait = list[Meeting]  # what one thread waits for: all of these
 
 
 @dataclass(frozen=True)
 class Standstill:
-    still: frozenset[int]  # ranks that will make no more calls: the stuck and the parked
+    """The ranks that will make no more calls, and what holds each of them up."""
+
+    still: frozenset[int]  # the stuck and the parked
     waits: dict[int, Meeting]  # for each of those that is held up, the meeting that it is held by
     needs: dict[Meeting, Need]
 
     def awaited(self, rank: int) -> list[int]:
-        return [r for r in self.needs[self.waits[rank]].ranks if r in self.still]
+        """The still ranks that this one waits for."""
+        return [other for other in self.needs[self.waits[rank]].ranks if other in self.still]
 
     def in_cycles(self) -> list[int]:
         """The waiting ranks, less those that merely queue behind them."""
         waiters = Counter(self.waits.values())
         wanted = Counter(rank for meeting in waiters for rank in self.needs[meeting].ranks)
-        ranks = set(self.waits)
-        spare = [rank for rank in ranks if not wanted[rank]]
-        while spare:
-            ranks.remove(rank := spare.pop())
-            waiters[meeting := self.waits[rank]] -= 1
+        remaining = set(self.waits)
+        unwanted = [rank for rank in remaining if not wanted[rank]]
+        while unwanted:
+            rank = unwanted.pop()
+            remaining.remove(rank)
+            meeting = self.waits[rank]
+            waiters[meeting] -= 1
             if not waiters[meeting]:
-                wanted.subtract(self.needs[meeting].ranks)
-                spare += [r for r in self.needs[meeting].ranks if r in ranks and not wanted[r]]
-        return sorted(ranks or self.waits)
+                needed = self.needs[meeting].ranks
+                wanted.subtract(needed)
+                unwanted += [other for other in needed if other in remaining and not wanted[other]]
+        return sorted(remaining or self.waits)
 
 
-def find_standstill(ranks: Sequence[Progress], ledger: Ledger, held: bool = True) -> Standstill:
-    """Without `held`, as if the ranks that failed or skipped might still make any call."""
+def find_standstill(
+    ranks: Sequence[Progress], ledger: Ledger, count_held: bool = True
+) -> Standstill:
+    """Without `count_held`, as if the ranks that failed or skipped might still make any call."""
+    waits = _waits_of_idle_ranks(ranks, ledger, count_held)
     needs: dict[Meeting, Need] = {}
-    threads: dict[int, list[list[Meeting]]] = {}
-    for rank, progress in enumerate(ranks):
-        status = progress.status
-        if progress.exited:
-            threads[rank] = []
-        elif progress.holding and not held:
-            continue
-        elif status and not status.busy and (status.waits or progress.parked):
-            pending = ledger.pending(rank)
-            threads[rank] = [[pending[t] for t in wait if t in pending] for wait in status.waits]
-            for meeting in (m for thread in threads[rank] for m in thread if m not in needs):
-                if need := ledger.need(meeting):
-                    needs[meeting] = need
+    for meeting in {each for threads in waits.values() for wait in threads for each in wait}:
+        need = ledger.need(meeting)
+        if need:
+            needs[meeting] = need
 
-    still = set(threads)
+    # Suppose that every idle rank is still, and strike out those that could then move.
+    still = set(waits)
     while True:
-        hopeless = {m for m, need in needs.items() if m in ledger.disputed or is_lost(need, still)}
-        moving = {r for r in still if any(hopeless.isdisjoint(thread) for thread in threads[r])}
+        hopeless = {
+            meeting
+            for meeting, need in needs.items()
+            if meeting in ledger.disputed or need.depends_on(still)
+        }
+        moving = {rank for rank in still if any(map(hopeless.isdisjoint, waits[rank]))}
         if not moving:
             break
         still -= moving
-    waits = {
-        rank: next(meeting for meeting in threads[rank][0] if meeting in hopeless)
+    held_by = {
+        rank: next(meeting for meeting in waits[rank][0] if meeting in hopeless)
         for rank in sorted(still)
-        if threads[rank]
+        if waits[rank]
     }
-    return Standstill(frozenset(still), waits, needs)
+    return Standstill(frozenset(still), held_by, needs)
 
 
-def is_lost(need: Need, still: set[int] | frozenset[int]) -> bool:
-    """Whether a need cannot be met without a call from one of these ranks."""
-    return still.issuperset(need.ranks) if need.any_one else not still.isdisjoint(need.ranks)
+def _waits_of_idle_ranks(
+    ranks: Sequence[Progress], ledger: Ledger, count_held: bool
+) -> dict[int, list[Wait]]:
+    """For each rank with no thread at work, the wait of each thread that has one."""
+    waits: dict[int, list[Wait]] = {}
+    for rank, progress in enumerate(ranks):
+        status = progress.status
+        if progress.exited:
+            waits[rank] = []
+        elif progress.holding and not count_held:
+            continue
+        elif status and not status.busy and (status.waits or progress.parked):
+            pending = ledger.pending(rank)
+            waits[rank] = [
+                [pending[ticket] for ticket in tickets if ticket in pending]
+                for tickets in status.waits
+            ]
+    return waits

@@ -21,10 +21,15 @@ def spans(ranks: Iterable[int]) -> str:
     return ",".join(parts if len(parts) <= 12 else [*parts[:8], "...", *parts[-2:]])
 
 
+def count(number: int, noun: str) -> str:
+    """`1 rank` or `2 ranks`."""
+    return f"{number} {noun}" if number == 1 else f"{number} {noun}s"
+
+
 def name_ranks(ranks: Iterable[int]) -> str:
     """`rank 2` or `ranks 0-1,3`."""
     distinct = set(ranks)
-    return f"rank{'s' * (len(distinct) > 1)} {spans(distinct)}"
+    return f"{'ranks' if len(distinct) > 1 else 'rank'} {spans(distinct)}"
 
 
 def fold(sayings: Iterable[tuple[int, Said]]) -> dict[Said, list[int]]:
@@ -35,12 +40,22 @@ def fold(sayings: Iterable[tuple[int, Said]]) -> dict[Said, list[int]]:
     return groups
 
 
+def minority(sides: Iterable[list[int]]) -> tuple[int, ...]:
+    """The ranks of every side but the largest, or on a tie for that, of all sides."""
+    *smaller, largest = sorted(sides, key=len)
+    if len(smaller[-1]) == len(largest):
+        smaller.append(largest)
+    return tuple(sorted({rank for side in smaller for rank in side}))
+
+
 def labelled_rows(groups: Mapping[Cells, list[int]]) -> list[tuple[str, ...]]:
     """A row for each group of ranks, and one last row for those that do not fit."""
     entries = list(groups.items())
-    rows: list[tuple[str, ...]] = [(name_ranks(r), *cells) for cells, r in entries[:MOST_VARIANTS]]
-    if rest := [rank for _, ranks in entries[MOST_VARIANTS:] for rank in ranks]:
-        rows.append((name_ranks(rest), f"({len(entries) - MOST_VARIANTS} more, not shown)"))
+    shown, hidden = entries[:MOST_VARIANTS], entries[MOST_VARIANTS:]
+    rows: list[tuple[str, ...]] = [(name_ranks(ranks), *cells) for cells, ranks in shown]
+    if hidden:
+        rest = [rank for _, ranks in hidden for rank in ranks]
+        rows.append((name_ranks(rest), f"({len(hidden)} more, not shown)"))
     return rows
 
 
@@ -63,7 +78,8 @@ def blocks(groups: dict[str, list[int]], title: str = "{}:", most: int = MOST_VA
         f"  {title.format(name_ranks(ranks))}\n{textwrap.indent(text, '    ')}"
         for text, ranks in entries[:most]
     ]
-    if rest := [rank for _, ranks in entries[most:] for rank in ranks]:
+    rest = [rank for _, ranks in entries[most:] for rank in ranks]
+    if rest:
         parts.append(f"  {name_ranks(rest)}: not shown")
     return "\n".join(parts)
 

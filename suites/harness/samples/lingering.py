@@ -19,7 +19,7 @@ def family(rank):
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
     children = [
         subprocess.Popen([sys.executable, "-S", "-c", STUBBORN], start_new_session=detached)
-        for detached in (False, os.environ.get("DETACH", "yes") == "yes")
+        for detached in (False, True)
     ]
     for pid in (os.getpid(), *(child.pid for child in children)):
         Path(f"pids/{pid}").touch()

@@ -12,7 +12,8 @@ from rankwise.devices.leases import Lease, lease
 from rankwise.launch.attached import network, orders
 from rankwise.launch.attached.orders import Ask, Order, Relayed, Reply
 from rankwise.launch.attached.seat import Seat
-from rankwise.launch.crew import LocalCrew, News
+from rankwise.launch.crew import News
+from rankwise.launch.local_crew import LocalCrew
 from rankwise.launch.template import Template
 from rankwise.rank.messages import Placement
 from rankwise.verdict.events import Finished, PhaseEnded

@@ -69,7 +69,7 @@ def pytest_runtest_makereport(
         # is made before that plugin has its turn.
         if unittest_plugin := item.config.pluginmanager.get_plugin("unittest"):
             unittest_plugin.pytest_runtest_makereport(item, call)
-        notice = item.notice
+        notice = item.stash.get(eligibility.LEFT_TO_TORCH, None)
     elif getattr(item, "cls", None) in item.config.stash[_LEFT_ALONE]:
         notice = item.config.stash.get(_NOTICE, None)
     report = yield

@@ -4,10 +4,15 @@ import inspect
 from collections.abc import Iterator
 from types import CodeType
 
+import pytest
+
 from rankwise.plugin.adopt import torch_internals
 
 # Matched by name, so that a project's own copy of one gets the notice too.
 _DISTRIBUTED = {"MultiProcessTestCase", "MultiThreadedTestCase", "MultiProcContinuousTest"}
+
+# On an adopted item that turned out, as it ran, to need torch's own processes: the notice of that.
+LEFT_TO_TORCH = pytest.StashKey[str]()
 
 
 def is_distributed(cls: type) -> bool:

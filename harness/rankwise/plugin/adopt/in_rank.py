@@ -13,9 +13,9 @@ import pytest
 from rankwise.plugin.adopt import torch_internals
 from rankwise.plugin.adopt.expectations import Expectations
 from rankwise.plugin.adopt.hanging_up import HangUp
-from rankwise.plugin.adopt.launch import Launch
+from rankwise.plugin.adopt.launch import RunAdopted
 from rankwise.plugin.adopt.torch_internals import Case
-from rankwise.plugin.tasks import EXTRA
+from rankwise.plugin.tasks import TASK
 from rankwise.rank.context import this_rank
 
 _NEVER_RUN = (inspect.iscoroutinefunction, inspect.isgeneratorfunction, inspect.isasyncgenfunction)
@@ -31,18 +31,18 @@ class _Raised(SystemExit):
 
 def run_adopted(item: pytest.Function) -> None:
     __tracebackhide__ = True
-    rank, launch = this_rank("an adopted test"), item.config.stash[EXTRA]
-    if not isinstance(launch, Launch):
-        raise TypeError(f"an adopted test's ranks need a Launch, not {launch!r}")
-    launch.inheritance.take_on()
+    rank, task = this_rank("an adopted test"), item.config.stash[TASK]
+    if not isinstance(task, RunAdopted):
+        raise TypeError(f"an adopted test's ranks need a RunAdopted, not {task!r}")
+    task.inheritance.take_on()
     _stop_raising_warnings()
-    hang_up = HangUp(launch.signal_file)
+    hang_up = HangUp(task.signal_file)
     rank.observer.expects_failure = Expectations(hang_up.ask_of_others).failure_expected
     # torch's own `run_test` talks to the parent through it. A class may have a copy of that.
     _parents_end, pipe = multiprocessing.Pipe()
     error: BaseException | None = None
     try:
-        torch_internals.run_in_rank(item.cls, rank.number, launch.arguments, pipe, _run_test)
+        torch_internals.run_in_rank(item.cls, rank.number, task.arguments, pipe, _run_test)
     except _Raised as raised:
         error = raised.error
     except SystemExit as stop:

@@ -2,7 +2,6 @@
 
 import importlib
 from collections.abc import Iterable
-from typing import TYPE_CHECKING, Any
 
 import pytest
 
@@ -11,15 +10,18 @@ from rankwise.launch.settings import DEFAULT_TIMEOUT
 from rankwise.plugin.collection import Plan
 from rankwise.plugin.pytest_internals import TestCaseFunction, UnitTestCase
 
-if TYPE_CHECKING:
-    from rankwise.plugin.pytest_process.ranked_run import RankedRun
-
 
 class AdoptedCase(UnitTestCase):
     def collect(self) -> Iterable[pytest.Item | pytest.Collector]:
         # Now, before the template is forked, so that no rank has to.
         importlib.import_module("rankwise.plugin.adopt.in_rank")
-        return [AdoptedMethod.from_parent(self, name=item.name) for item in super().collect()]
+        from rankwise.plugin.adopt.run import AdoptedRun
+        from rankwise.plugin.pytest_process.item_run import RUN_CLASS
+
+        for original in super().collect():
+            item = AdoptedMethod.from_parent(self, name=original.name)
+            item.stash[RUN_CLASS] = AdoptedRun
+            yield item
 
 
 class AdoptedMethod(TestCaseFunction):
@@ -27,12 +29,6 @@ class AdoptedMethod(TestCaseFunction):
 
     # The size and the timeout are filled in when `setUp` asks for ranks, as it may set both.
     rank_plan = Plan(0, GLOO, "cpu", DEFAULT_TIMEOUT, check=True, grouped=False)
-    notice: str | None = None
-
-    def rank_run(self, *arguments: Any) -> "RankedRun":
-        from rankwise.plugin.adopt.run import AdoptedRun
-
-        return AdoptedRun(*arguments)
 
     def setup(self) -> None:
         """Fixtures and `setUpClass` have run in the pytest process."""

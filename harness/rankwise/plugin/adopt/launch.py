@@ -4,12 +4,14 @@ import multiprocessing
 import os
 import sys
 import tempfile
+from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple, Self
 
 import torch.distributed as dist
 
 from rankwise.plugin.adopt.torch_internals import Arguments
+from rankwise.plugin.tasks import RunItem
 
 _LOOPBACK_ONLY = ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME")
 
@@ -40,7 +42,10 @@ class Inheritance(NamedTuple):
         dist.set_debug_level_from_env()
 
 
-class Launch(NamedTuple):
+@dataclass(frozen=True, kw_only=True)
+class RunAdopted(RunItem):
+    """The task of an adopted test."""
+
     arguments: Arguments
     inheritance: Inheritance
     signal_file: Path  # a rank makes it to say that it expects a collective to fail

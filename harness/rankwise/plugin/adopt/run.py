@@ -10,27 +10,27 @@ import unittest
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import pytest
 
+from rankwise.launch.attempt import Attempt
 from rankwise.launch.failure import RankFailure
 from rankwise.launch.settings import DEFAULT_TIMEOUT
-from rankwise.launch.supervisor import Supervisor
+from rankwise.patching import patch
 from rankwise.plugin.adopt import torch_internals
-from rankwise.plugin.adopt.items import AdoptedMethod
-from rankwise.plugin.adopt.launch import Inheritance, Launch
+from rankwise.plugin.adopt.eligibility import LEFT_TO_TORCH
+from rankwise.plugin.adopt.launch import Inheritance, RunAdopted
 from rankwise.plugin.adopt.torch_internals import Case
-from rankwise.plugin.collection import Plan
 from rankwise.plugin.pytest_internals import TestCaseFunction
-from rankwise.plugin.pytest_process import merging
-from rankwise.plugin.pytest_process.ranked_run import RankedRun
-
-if TYPE_CHECKING:
-    from rankwise.plugin.pytest_process.session import RankedSession
+from rankwise.plugin.pytest_process.item_run import ItemRun
+from rankwise.plugin.tasks import address_of
+from rankwise.rank.messages import Job
 
 # Processes that inherit no memory from `setUp`, so that a rank can stand in for one.
-_FRESH = tuple(multiprocessing.get_context(method).Process for method in ("spawn", "forkserver"))  # type: ignore[attr-defined]
+_FRESH = (
+    multiprocessing.get_context("spawn").Process,
+    multiprocessing.get_context("forkserver").Process,
+)
 _OWN_EXIT_CODES = "tests that declare their exit codes"
 
 
@@ -38,49 +38,46 @@ class _Failure(RankFailure, RuntimeError):
     """A class that wraps the wait for its ranks knows their failure as a RuntimeError."""
 
 
-class AdoptedRun(RankedRun):
-    item: AdoptedMethod
+class AdoptedRun(ItemRun):
+    """Runs the item's own three phases here, with one attempt in place of torch's processes."""
 
-    def __init__(
-        self,
-        session: "RankedSession",
-        item: AdoptedMethod,
-        plan: Plan,
-        nextitem: pytest.Item | None,
-    ) -> None:
-        super().__init__(session, item, plan, nextitem)
-        self._process_class: object = None
-        self._failure: _Failure | None = None
-        self._passed = False
+    item: TestCaseFunction
 
     def setup(self) -> None:
         __tracebackhide__ = True
-        self.end()  # a plugin may run the item again
-        self.supervisor, self.findings = None, {}
-        self._process_class, self._failure, self._passed = None, None, False
-        merging.forget_failure(self.item)
+        self._start_over()
         self.item.addfinalizer(partial(TestCaseFunction.teardown, self.item))
         TestCaseFunction.setup(self.item)
 
     def call(self) -> None:
         __tracebackhide__ = True
         case = self.item.instance
-        vars(case).update(
-            torch_internals.stand_ins(partial(self._launch, case), partial(self._join, case))
-        )
+        methods = torch_internals.stand_ins(partial(self._launch, case), partial(self._join, case))
+        for name, method in methods.items():
+            patch(case, name, method, reason="our ranks stand in for torch's processes")
         TestCaseFunction.runtest(self.item)
 
     def teardown(self, nextitem: pytest.Item | None) -> None:
-        self.end()
+        self.abandon()
 
     def report(self, call: pytest.CallInfo[None]) -> pytest.TestReport | None:
-        if call.when != "call" or not self._ranks_decide(call.excinfo and call.excinfo.value):
+        raised = call.excinfo.value if call.excinfo else None
+        if call.when != "call" or not self._ranks_decide(raised):
             return None
-        if self._failure:  # in place of an xfail, which pytest would go by
-            call.excinfo = pytest.ExceptionInfo.from_exception(self._failure)
-        if report := super().report(call):
+        failure = self._failure
+        if failure and failure.__traceback__:  # in place of an xfail, which pytest would go by
+            details = type(failure), failure, failure.__traceback__
+            call.excinfo = pytest.ExceptionInfo.from_exc_info(details)
+        report = super().report(call)
+        if report:
             report.duration = call.duration  # with `setUp` and `tearDown`, as it was before
         return report
+
+    def _start_over(self) -> None:
+        super()._start_over()
+        self._process_class: object = None  # what `setUp` asked for
+        self._failure: RankFailure | None = None
+        self._passed = False
 
     def _ranks_decide(self, raised: object) -> bool:
         """If not, the class had the last word: `tearDown` failed, say, or it expected the error."""
@@ -92,71 +89,72 @@ class AdoptedRun(RankedRun):
         return raised is self._failure
 
     def _launch(self, case: Case, process_class: object) -> None:
-        self.end()  # a second call replaces the first one's ranks
-        self.supervisor, self._process_class = None, process_class
+        self.abandon()  # a second call replaces the first one's ranks
+        self._started, self._process_class = None, process_class
         if process_class not in _FRESH:
             self._leave_to_torch(case, "tests that choose their own kind of process")
         elif torch_internals.has_own_exit_codes(case):
             self._leave_to_torch(case, _OWN_EXIT_CODES)
-        elif (size := int(case.world_size)) > 0:
-            seconds, particular = torch_internals.timeout_of(case)
-            if not particular and self._options.timeout != DEFAULT_TIMEOUT:
-                seconds = self._options.timeout
-            self.plan = replace(self.plan, size=size, timeout=seconds)
-            folder = tempfile.TemporaryDirectory(prefix="rankwise-")
-            self.item.addfinalizer(folder.cleanup)
-            arguments = torch_internals.arguments_of(case)
-            if torch_internals.is_own_file(store := Path(arguments.file_name)):
-                # A FileStore removes its file when its last user ends, but ranks are killed.
-                self.item.addfinalizer(partial(store.unlink, missing_ok=True))
-            signal_file = Path(folder.name, "failure-expected")
-            self._start({}, {}, Launch(arguments, Inheritance.of_this_process(), signal_file))
+        elif int(case.world_size) > 0:
+            self._start(case)
+
+    def _start(self, case: Case) -> None:
+        seconds, particular = torch_internals.timeout_of(case)
+        if not particular and self._options.timeout != DEFAULT_TIMEOUT:
+            seconds = self._options.timeout
+        self.plan = replace(self.plan, size=int(case.world_size), timeout=seconds)
+        folder = tempfile.TemporaryDirectory(prefix="rankwise-")
+        self.item.addfinalizer(folder.cleanup)
+        arguments = torch_internals.arguments_of(case)
+        store = Path(arguments.file_name)
+        if torch_internals.is_own_file(store):
+            # A FileStore removes its file when its last user ends, but ranks are killed.
+            self.item.addfinalizer(partial(store.unlink, missing_ok=True))
+        task = RunAdopted(
+            address_of(self.item),
+            folder=self._starter.new_folder(self.item),
+            arguments=arguments,
+            inheritance=Inheritance.of_this_process(),
+            signal_file=Path(folder.name, "failure-expected"),
+        )
+        self._started = self._starter.start(self.item, self.plan, Job(task, self._options.seed), {})
 
     def _join(self, case: Case, test: object) -> None:
         __tracebackhide__ = True
-        if self.supervisor and torch_internals.has_own_exit_codes(case, test):
+        if self._started and torch_internals.has_own_exit_codes(case, test):
             # Declared only after the ranks had started, so they start again, on an empty store.
-            self.end()
-            self.supervisor = None
+            self.abandon()
+            self._started = None
             Path(case.file_name).write_bytes(b"")
             self._leave_to_torch(case, _OWN_EXIT_CODES)
         if torch_internals.has_processes(case):
             torch_internals.join_as_before(case, test)
-        elif self.supervisor:
-            self._await(self.supervisor)
+        elif self._started:
+            self._await(self._started.attempt)
         elif self._process_class:
             _skip("world_size is 0, so no rank ran this test")
         else:
             _skip("setUp did not call _spawn_processes(), so no rank ran this test")
 
-    def _await(self, supervisor: Supervisor) -> None:
+    def _await(self, attempt: Attempt) -> None:
         __tracebackhide__ = True
-        self._wait(supervisor, for_setup=False)
-        try:
-            self._conclude("call")
-            if late := merging.find(supervisor):  # a rank's teardown is part of this call too
-                self.findings["call"] = late
-                self._raise(late)
-        except RankFailure as failure:
-            self._failure = _Failure(str(failure), failure.kind, failure.blamed)
-        except pytest.skip.Exception as skip:
-            self._let_go(supervisor)
-            _skip(skip.msg or "")
-            return
-        if not (self._failure and self.item.config.getoption("usepdb", False)):
-            self._let_go(supervisor)
-        if self._failure:
+        outcome = self._wait(attempt, Attempt.await_ruling)
+        finding = outcome.of_test or outcome.of_teardown  # a rank's teardown is part of this call
+        self._conclude(attempt, "call", finding)
+        verdict = finding.verdict if finding else None
+        if not (verdict and self._wants_debugger()):
+            attempt.finish()  # before `tearDown` removes what the ranks use
+        if verdict:
+            self._failure = _Failure(str(verdict), verdict.kind, verdict.blamed)
             raise self._failure
-        self._passed = True
-
-    def _let_go(self, supervisor: Supervisor) -> None:
-        """End the ranks before `tearDown` removes what they use."""
-        if self.findings:
-            supervisor.clean_up()  # so that those that can do so save their coverage
-        self.end()
+        if finding and finding.end:
+            _skip(finding.end.summary)
+        else:
+            self._passed = True
 
     def _leave_to_torch(self, case: Case, which: str) -> None:
-        self.item.notice = f"--rank-adopt left {which} to run as before, in {type(case).__name__}."
+        notice = f"--rank-adopt left {which} to run as before, in {type(case).__name__}."
+        self.item.stash[LEFT_TO_TORCH] = notice
         torch_internals.start_as_before(case, self._process_class)
 
 

@@ -15,8 +15,8 @@ from rankwise.launch.attached.spread_crew import SpreadCrew
 from rankwise.plugin import pytest_internals
 from rankwise.plugin.attach.agreement import Outlook, find_disagreement, name_seats
 from rankwise.plugin.attach.member import Greeting, Member
-from rankwise.plugin.pytest_process.crews import LocalSource
 from rankwise.plugin.pytest_process.session import RankedSession
+from rankwise.plugin.pytest_process.sources import LocalSource
 from rankwise.rank.messages import Layout
 from rankwise.verdict.text import name_ranks
 

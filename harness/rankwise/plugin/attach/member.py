@@ -4,6 +4,7 @@ import os
 from collections.abc import Generator, Iterator, Sequence
 from contextlib import suppress
 from importlib import metadata
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -15,7 +16,7 @@ from rankwise.plugin import options, pytest_internals
 from rankwise.plugin.attach.agreement import Outlook
 from rankwise.plugin.collection import plan_of
 from rankwise.plugin.pytest_process import reproduce
-from rankwise.plugin.pytest_process.crews import LocalSource
+from rankwise.plugin.pytest_process.sources import LocalSource
 from rankwise.plugin.rank_process.clean import clean_command
 from rankwise.plugin.tasks import Address, LeaveScopes, RunItem, address_of
 
@@ -98,13 +99,13 @@ class Member:
 
     def localise(self, task: object) -> object:
         if isinstance(task, RunItem | LeaveScopes) and task.keep_for:
-            task = task._replace(keep_for=self._here(task.keep_for))
+            task = replace(task, keep_for=self._here(task.keep_for))
         if isinstance(task, RunItem):
             folder = task.folder
             if folder and not self._sees_folder:
                 base = pytest_internals.base_temp(self.config)
                 folder = base and base / folder.name
-            task = task._replace(item=self._here(task.item), folder=folder)
+            task = replace(task, item=self._here(task.item), folder=folder)
         return task
 
     def _here(self, address: Address) -> Address:

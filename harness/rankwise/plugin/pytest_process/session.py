@@ -1,73 +1,45 @@
 """The hooks of a session that has ranked tests."""
 
-import itertools
-import re
-import signal
-import threading
-from collections.abc import Generator, Iterator
-from contextlib import contextmanager
-from pathlib import Path
-from typing import Any, Self
+from collections.abc import Generator
+from typing import Any
 
 import pytest
 
 from rankwise.launch.failure import RankFailure
-from rankwise.launch.output import Captured, Live, Output
+from rankwise.launch.outcome import Finding
+from rankwise.patching import patch
 from rankwise.plugin import pytest_internals
 from rankwise.plugin.collection import plan_of
-from rankwise.plugin.pytest_process import merging, reproduce
-from rankwise.plugin.pytest_process.crews import Crews, LocalSource, Source
+from rankwise.plugin.pytest_process import merging, post_mortem, reproduce
+from rankwise.plugin.pytest_process.item_run import RUN_CLASS, ItemRun
 from rankwise.plugin.pytest_process.ranked_run import RankedRun
-from rankwise.rank.messages import Layout
+from rankwise.plugin.pytest_process.reuse import IdleFault
+from rankwise.plugin.pytest_process.sources import LocalSource, Source
+from rankwise.plugin.pytest_process.starter import Starter
 from rankwise.verdict.text import paragraphs
-from rankwise.verdict.verdicts import Verdict
 
 
 class RankedSession:
-    """A pytest plugin while it is entered. Entering forks the template, before any test runs."""
+    """A pytest plugin while it is entered. Making it forks the template, before any test runs."""
 
     def __init__(self, session: pytest.Session, source: Source | None = None) -> None:
         self._config = session.config
-        self.crews = Crews(source or LocalSource(session), session.config)
-        self._runs: dict[pytest.Item, RankedRun] = {}
-        self._serials = itertools.count()
-        self._own_debugger: Any = None
+        self._starter = Starter(session.config, source or LocalSource(session))
+        self._runs: dict[pytest.Item, ItemRun] = {}
+        self._pytests_debugger: Any = None  # its plugin for --pdb, while ours stands in for it
 
-    def __enter__(self) -> Self:
+    def __enter__(self) -> None:
         plugins = self._config.pluginmanager
         if plugins.has_plugin("pdbinvoke"):
-            self._own_debugger = plugins.unregister(name="pdbinvoke")
+            self._pytests_debugger = plugins.unregister(name="pdbinvoke")
         plugins.register(self, "rankwise-session")
-        return self
 
     def __exit__(self, *exception: object) -> None:
         plugins = self._config.pluginmanager
         plugins.unregister(self)
-        if self._own_debugger:
-            plugins.register(self._own_debugger, "pdbinvoke")
-        self.crews.close()
-
-    def new_folder(self, item: pytest.Item) -> Path | None:
-        """A name under pytest's temporary folder. Nothing is made unless a rank asks for it."""
-        base, name = pytest_internals.base_temp(self._config), re.sub(r"\W", "_", item.name)
-        return base and base / f"{name[:30]}{next(self._serials)}"
-
-    def new_output(self) -> Output:
-        live = self._config.getoption("capture", "no") in ("no", "tee-sys")
-        return Live() if live else Captured()
-
-    @contextmanager
-    def terminal(self) -> Iterator[None]:
-        """Suspend pytest's capturing, of standard input too, and pytest-timeout's alarm."""
-        manager = self._config.pluginmanager.getplugin("capturemanager")
-        main = threading.current_thread() is threading.main_thread()
-        alarm = signal.setitimer(signal.ITIMER_REAL, 0) if main else None
-        try:
-            with pytest_internals.capture_suspended(manager):
-                yield
-        finally:
-            if alarm:
-                signal.setitimer(signal.ITIMER_REAL, *alarm)
+        if self._pytests_debugger:
+            plugins.register(self._pytests_debugger, "pdbinvoke")
+        self._starter.close()
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_protocol(
@@ -76,17 +48,21 @@ class RankedSession:
         plan = plan_of(item)
         if plan is None or not isinstance(item, pytest.Function):
             return (yield)
-        make_run = getattr(item, "rank_run", RankedRun)  # an adopted test brings its own
-        run = self._runs[item] = make_run(self, item, plan, nextitem)
-        stand_ins = {"setup": run.setup, "runtest": run.call, "teardown": lambda: None}
-        vars(item).update(stand_ins)
+        run_class = item.stash.get(RUN_CLASS, RankedRun)
+        run = self._runs[item] = run_class(self._starter, item, plan, nextitem)
+        reason = "the item's phases run in the ranks"
+        patches = [
+            patch(item, "setup", run.setup, reason=reason),
+            patch(item, "runtest", run.call, reason=reason),
+            patch(item, "teardown", lambda: None, reason=reason),
+        ]
         try:
             return (yield)
         finally:
             del self._runs[item]
-            for name in stand_ins:
-                delattr(item, name)
-            run.end()
+            for each in patches:
+                each.undo()
+            run.abandon()
 
     @pytest.hookimpl(wrapper=True, trylast=True)
     def pytest_runtest_teardown(
@@ -94,11 +70,11 @@ class RankedSession:
     ) -> Generator[None]:
         """The ranks go first, as their fixtures may use a `once` fixture that is about to end."""
         __tracebackhide__ = True
-        run, output = self._runs.get(item), self.new_output()
+        run, output = self._runs.get(item), self._starter.new_output()
         try:
             if run:
                 run.teardown(nextitem)
-            faults = self.crews.move_on(nextitem, output)
+            faults = self._starter.pool.move_on(nextitem, output)
         except Exception:
             yield
             raise
@@ -106,9 +82,9 @@ class RankedSession:
             item.add_report_section(f"teardown {ranks}", stream, text)
         yield
         if run:
-            run.conclude_teardown()
+            run.raise_finding("teardown")
         if faults:
-            _fail_for_kept_ranks(item, *faults[0])
+            _fail_for_idle_crew(item, faults[0])
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_makereport(
@@ -124,43 +100,30 @@ class RankedSession:
             pytest_internals.forget_xfail(item)
         head, _, tail = item.nodeid.rpartition(run.plan.id)
         vars(report)["rank_cell"] = f"{head}{run.plan.backend}{tail}", run.plan.size
-        if why_not_forked := self.crews.source.why_not_forked:
-            notice = f"ranks started as clean interpreters, which is slower, as {why_not_forked}."
+        for notice in self._starter.notices():
             vars(report)["rank_notices"] = [notice]
         return report
 
     def pytest_exception_interact(
         self, node: pytest.Item, call: pytest.CallInfo[None], report: pytest.TestReport
     ) -> None:
-        if self._own_debugger is None:
+        if self._pytests_debugger is None:
             return
         run = self._runs.get(node)
-        if not (run and call.excinfo and isinstance(failure := call.excinfo.value, RankFailure)):
-            self._own_debugger.pytest_exception_interact(node=node, call=call, report=report)
-            return
-        writer = self._config.get_terminal_writer()
-        writer.line()
-        for title, text in report.sections:
-            writer.sep(">", title)
-            writer.line(text.rstrip("\n"))
-        writer.sep(">", "traceback")
-        report.toterminal(writer)
-        rank = run.rank_to_debug(failure.blamed)
-        if rank is None or run.supervisor is None:
-            writer.sep(">", "no rank is left to debug")
-            return
-        writer.sep(">", f"entering PDB in rank {rank}")
-        pytest_internals.mark_as_debugged(report)
-        if run.supervisor.debug(rank):
-            pytest.exit("Quitting debugger")
+        error = call.excinfo.value if call.excinfo else None
+        if run and run.attempt and isinstance(error, RankFailure):
+            post_mortem.debug_failure(self._config, run.attempt, report, error.blamed)
+        else:
+            self._pytests_debugger.pytest_exception_interact(node=node, call=call, report=report)
 
 
-def _fail_for_kept_ranks(item: pytest.Item, layout: Layout, fault: Verdict) -> None:
+def _fail_for_idle_crew(item: pytest.Item, fault: IdleFault) -> None:
     """The item only happens to be the last of a scope, so its own command would prove nothing."""
+    layout, verdict = fault
     command = reproduce.session_command(item.config)
-    merging.note_failure(item, merging.Finding("teardown", fault), command)
+    merging.note_failure(item, Finding("teardown", verdict), command)
     where = (
         f"This was on reused ranks ({layout.backend}-{layout.size}ranks), as they tore down the "
         "wider fixtures of earlier tests. Run without --rank-reuse to see which tests use them."
     )
-    pytest.fail(paragraphs(str(fault), where, f"reproduce: {command}"), pytrace=False)
+    pytest.fail(paragraphs(str(verdict), where, f"reproduce: {command}"), pytrace=False)

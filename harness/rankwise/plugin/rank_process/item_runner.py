@@ -11,7 +11,7 @@ import pytest
 from rankwise.launch.output import shorten
 from rankwise.plugin import once, options, pytest_internals, reports
 from rankwise.plugin.rank_process.fixtures import SHARED_FOLDER
-from rankwise.plugin.tasks import EXTRA, LeaveScopes, RunItem, SubtestEnded, Warned, address_of
+from rankwise.plugin.tasks import TASK, LeaveScopes, RunItem, SubtestEnded, Warned, address_of
 from rankwise.rank.context import Rank, this_rank
 from rankwise.rank.frames import describe
 from rankwise.rank.messages import Layout
@@ -86,7 +86,7 @@ class ItemRunner:
         self._config.stash[SHARED_FOLDER] = (
             task.no_shared_folder or shared or "shared_tmp_path needs pytest's tmpdir plugin."
         )
-        self._config.stash[EXTRA] = task.extra
+        self._config.stash[TASK] = task
         if task.folder and rank.number not in self._started:
             own = task.folder.with_name(f"{task.folder.name}-rank{rank.number}")
             pytest_internals.use_own_temp(self._config, own)

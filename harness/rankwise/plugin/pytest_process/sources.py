@@ -1,0 +1,51 @@
+"""Where a session's fresh ranks come from."""
+
+import os
+from typing import Protocol
+
+import pytest
+
+from rankwise.launch.crew import Crew
+from rankwise.launch.launcher import Launcher
+from rankwise.launch.template import Template
+from rankwise.plugin.rank_process.clean import clean_command
+from rankwise.plugin.rank_process.item_runner import ItemRunner
+from rankwise.rank.messages import Layout
+
+
+class Source(Protocol):
+    """Starts ranks for a session."""
+
+    no_shared_folder: str  # why its ranks cannot share a folder; empty if they can
+
+    def start_crew(self, layout: Layout, item: pytest.Item) -> Crew: ...
+
+    @property
+    def why_not_forked(self) -> str:
+        """Why ranks are clean interpreters; empty if they are forked."""
+
+    def close(self) -> None: ...
+
+
+class LocalSource:
+    """A `Source` on this machine. Making one forks the template, so no test may have run."""
+
+    no_shared_folder = ""
+
+    def __init__(self, session: pytest.Session) -> None:
+        self._config = session.config
+        environment, command = dict(os.environ), clean_command(session.config)
+        # A replacement cannot be forked from here, as this process will have run tests by then.
+        self.launcher = Launcher(
+            lambda: Template.spawn(command, env=environment), Template.fork(ItemRunner(session))
+        )
+
+    def start_crew(self, layout: Layout, item: pytest.Item) -> Crew:
+        return self.launcher.start_crew(layout, clean_command(self._config, item.path))
+
+    @property
+    def why_not_forked(self) -> str:
+        return self.launcher.why_not_forked
+
+    def close(self) -> None:
+        self.launcher.close()

@@ -1,0 +1,75 @@
+"""The calls of different ranks that belong together, and whom they still wait for."""
+
+from collections.abc import Iterator, Sequence, Set
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from rankwise.verdict.events import Entered, Phase
+from rankwise.verdict.signature import Group, Signature, count_for
+
+MAKING = 0  # the position of the making of a group; its collectives count from 1
+
+
+class Arrival(NamedTuple):
+    """One rank's arrival at a collective, a send or a receive."""
+
+    rank: int
+    ticket: int
+    phase: Phase
+    entered: Entered
+    after: int = 0  # of a message: how many collectives of its group the rank had entered
+
+    @property
+    def signature(self) -> Signature:
+        return self.entered.signature
+
+
+@dataclass(eq=False)
+class Meeting:
+    """The arrivals at one position in a group's order, or a send and its receive."""
+
+    group: Group
+    position: int | None  # None for a message
+    arrivals: dict[int, Arrival] = field(default_factory=dict)  # by rank
+
+    @property
+    def first(self) -> Arrival:
+        return next(iter(self.arrivals.values()))
+
+    @property
+    def is_message(self) -> bool:
+        return self.position is None
+
+    @property
+    def is_collective(self) -> bool:
+        return self.position not in (None, MAKING)
+
+    @property
+    def complete(self) -> bool:
+        """Whether every member of the group has arrived."""
+        return len(self.arrivals) == len(self.group.members)
+
+    def split_conflicts(self) -> Iterator[tuple[int, int]]:
+        """The (sender, receiver) pairs of a complete all-to-all that expect different counts."""
+        members = self.group.members
+        signatures = [self.arrivals[rank].signature for rank in members]
+        counts = {side for each in signatures for side in (each.sends, each.receives)}
+        if len(counts) == 1 and not isinstance(counts.pop(), tuple):
+            return
+        for i, sender in enumerate(signatures):
+            for j, receiver in enumerate(signatures):
+                if count_for(sender.sends, j) != count_for(receiver.receives, i):
+                    yield members[i], members[j]
+
+
+class Need(NamedTuple):
+    """The ranks that a meeting waits for: all of them, or any one."""
+
+    ranks: Sequence[int]
+    any_one: bool = False
+
+    def depends_on(self, ranks: Set[int]) -> bool:
+        """Whether it cannot be met without a call from one of these ranks."""
+        if self.any_one:
+            return all(rank in ranks for rank in self.ranks)
+        return not ranks.isdisjoint(self.ranks)

@@ -1,0 +1,20 @@
+"""Each kind of failure: whom it blames, and its text."""
+
+from rankwise.verdict.verdicts.deadlocks import abandoned, cycle, ring
+from rankwise.verdict.verdicts.errors import crash, error
+from rankwise.verdict.verdicts.hangs import stall, timeout
+from rankwise.verdict.verdicts.mismatches import mismatch
+from rankwise.verdict.verdicts.verdict import Kind, Verdict
+
+__all__ = [
+    "Kind",
+    "Verdict",
+    "abandoned",
+    "crash",
+    "cycle",
+    "error",
+    "mismatch",
+    "ring",
+    "stall",
+    "timeout",
+]

@@ -1,0 +1,65 @@
+"""`error` and `crash`: a rank raised, or its process ended."""
+
+from rankwise.verdict.events import PHASES, PhaseEnded
+from rankwise.verdict.progress import lost_peer
+from rankwise.verdict.stuck import Standstill
+from rankwise.verdict.text import blocks, first_line, fold, name_ranks, paragraphs
+from rankwise.verdict.verdicts import parts
+from rankwise.verdict.verdicts.verdict import Ranks, Verdict, phase_at_fault
+
+
+def error(ranks: Ranks, failures: dict[int, PhaseEnded], standstill: Standstill) -> Verdict:
+    causes = {rank: end for rank, end in failures.items() if not lost_peer(end)} or failures
+    first = min(causes, key=lambda rank: (PHASES.index(causes[rank].phase), rank))
+    lead = causes[first]
+    summaries = {rank: (first_line(end.summary),) for rank, end in causes.items()}
+    differ = len(set(summaries.values())) > 1
+    body = paragraphs(
+        parts.rank_table(summaries.items()) if differ else "",
+        _other_tracebacks(causes, lead),
+        parts.who_waits(standstill, exclude=failures),
+        parts.aftermath(ranks, exclude=causes),
+    )
+    whose = f" (below, rank {first})" if differ else ""
+    cause = f"{name_ranks(causes)} failed{whose}: {first_line(lead.summary)}"
+    phase = phase_at_fault(ranks, [lead.phase])
+    return Verdict("error", tuple(sorted(causes)), phase, cause, body, lead)
+
+
+def crash(ranks: Ranks) -> Verdict:
+    dead = {rank: progress.exited for rank, progress in enumerate(ranks) if progress.exited}
+    stacks = []
+    for rank, exited in dead.items():
+        site = ranks[rank].last_site
+        if exited.stack:
+            stacks.append((rank, parts.stack_text(exited.stack)))
+        elif site:
+            stacks.append((rank, f"no stack; its last call was at {site.place}   {site.source}"))
+    took_others = len(ranks) > 1 and any(exited.everyone for exited in dead.values())
+    errors = parts.own_errors(ranks)
+    body = paragraphs(
+        blocks(fold(stacks), "last Python stack of {}:"),
+        "  The other thread ranks shared its process, and ended with it." if took_others else "",
+        parts.tracebacks(errors),
+        parts.aftermath(ranks, exclude={*dead, *errors}),
+    )
+    ways = fold((rank, exited.how) for rank, exited in dead.items())
+    cause = "; ".join(f"{name_ranks(group)} {how}" for how, group in ways.items())
+    phase = phase_at_fault(ranks, (ranks[rank].phase for rank in dead))
+    return Verdict("crash", tuple(dead), phase, cause, body)
+
+
+def _other_tracebacks(causes: dict[int, PhaseEnded], lead: PhaseEnded) -> str:
+    """Only a traceback that ends elsewhere adds to the leading one."""
+    endings = {_last_line(lead.traceback)}
+    shown = {}
+    for rank, end in sorted(causes.items()):
+        ending = _last_line(end.traceback)
+        if ending not in endings:
+            endings.add(ending)
+            shown[end.traceback] = [rank]
+    return blocks(shown)
+
+
+def _last_line(traceback: str) -> str:
+    return traceback.rstrip().rpartition("\n")[2]
