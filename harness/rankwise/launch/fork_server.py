@@ -143,8 +143,8 @@ class _ForkServer:
             os.kill(pid, request.number)
 
     def _start(self, request: Start, fds: list[int]) -> None:
-        if not self._why_not_forked and self._preload and self._preload(request.preload):
-            self._check_forking()
+        if not self._why_not_forked:
+            self._warm_up_for(request)
         template = os.getpid()
         pid = forking.fork()
         if pid == 0:
@@ -157,6 +157,14 @@ class _ForkServer:
             os.close(fd)
         self._serials[pid] = request.serial
         self._control.send(Started(request.serial, pid, self._why_not_forked))
+
+    def _warm_up_for(self, request: Start) -> None:
+        from rankwise.rank.startup import warm_up_for
+
+        loaded = warm_up_for(request.layout)
+        preloaded = self._preload(request.preload) if self._preload else False
+        if loaded or preloaded:
+            self._check_forking()
 
     def _become_rank_process(self, request: Start, fds: list[int], template: int) -> None:
         os.setpgid(0, 0)

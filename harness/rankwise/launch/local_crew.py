@@ -54,12 +54,12 @@ class LocalCrew:
         preload: object = None,
         listener: socket.socket | None = None,
     ) -> None:
-        rank = placement.rank
-        ranks = range(self.layout.size) if rank is None else range(rank, rank + 1)
         with ExitStack() as their_ends:
             ours, theirs = socket.socketpair()
             their_ends.enter_context(theirs)
-            connection = Connection(ranks, Channel(ours), takes_turns=rank is None)
+            connection = Connection(
+                placement.ranks, Channel(ours), self.layout.backend.shares_process
+            )
             self._connections.append(connection)
             self._selector.register(ours, selectors.EVENT_READ, (connection, "messages"))
             writers = {}

@@ -3,8 +3,8 @@
 import os
 from collections.abc import Generator, Iterator, Sequence
 from contextlib import suppress
-from importlib import metadata
 from dataclasses import replace
+from importlib import metadata
 from pathlib import Path
 from typing import Any, NamedTuple
 
