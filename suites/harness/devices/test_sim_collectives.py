@@ -10,6 +10,7 @@ from torch.distributed.tensor import Replicate, Shard, rand
 from torch.nn.parallel import DistributedDataParallel
 
 import rankwise
+from suites.harness.fake.programs import GLOO_HAS_ALL_TO_ALL
 from suites.upstream import training
 
 pytestmark = pytest.mark.ranks(2, device="sim", backend="gloo", only=True)
@@ -39,11 +40,8 @@ def run_every_collective(device):
     dist.reduce_scatter(*out("reduce_scatter", 2), [mine(), -mine()])
     dist.reduce_scatter_tensor(*out("reduce_scatter_tensor", 2), mine(4))
     dist.all_to_all_single(*out("all_to_all_single", 4), mine(4))
-    try:
+    if GLOO_HAS_ALL_TO_ALL:
         dist.all_to_all(out("all_to_all", 2, 2), [mine(), -mine()])
-    except RuntimeError as error:  # as on torch 2.10 and 2.11, for the CPU too
-        assert "gloo does not support alltoall" in str(error)
-        del results["all_to_all"]
     group.allreduce_coalesced(out("allreduce_coalesced", 2, 3)).wait()
     if rank == 0:
         dist.send(mine(), peer)

@@ -20,6 +20,8 @@ FLOATS = [torch.float32, torch.float64, torch.float16, torch.bfloat16]
 INTEGERS = [torch.int64, torch.int32, torch.int8, torch.uint8]
 SHAPES = [(1,), (5,), (2, 3), (3, 1, 2), (0,), (0, 2)]
 STEPS = {}
+# On torch 2.10 and 2.11 gloo has no all_to_all of lists, so there is nothing to compare it with.
+GLOO_HAS_ALL_TO_ALL = torch.__version__ >= "2.13"
 
 
 class Step:
@@ -174,10 +176,13 @@ def reduce_scatter_tensor(s):
     return [dist.reduce_scatter_tensor(output, s.whole(), s.op, **s.options)], output
 
 
-@step
 def all_to_all(s):
     outputs = s.tensors()
     return [dist.all_to_all(outputs, s.tensors(), **s.options)], outputs
+
+
+if GLOO_HAS_ALL_TO_ALL:
+    step(all_to_all)
 
 
 @step

@@ -64,8 +64,6 @@ MISTAKES = [
     ("list size", lambda: dist.reduce_scatter(zeros(2), [ones(2)])),
     ("", lambda: dist.reduce_scatter_tensor(zeros(2), ones(5))),
     ("", lambda: dist.reduce_scatter_tensor(zeros(2).double(), ones(4))),
-    ("list size", lambda: dist.all_to_all([zeros(2)], [ones(2)])),
-    ("invalid tensor size", lambda: dist.all_to_all([zeros(1), zeros(2)], [ones(1), ones(2)])),
     ("total dim 0 size", lambda: dist.all_to_all_single(zeros(4), ones(4), [1, 1], [2, 2])),
     ("not equal to group size", lambda: dist.all_to_all_single(zeros(4), ones(4), [4], [4])),
     ("must be contiguous", lambda: dist.all_to_all_single(zeros(2, 2), ones(2, 2).t())),
@@ -73,6 +71,11 @@ MISTAKES = [
     ("has to be contiguous", lambda: dist.irecv(ones(2, 2).t(), 1 - dist.get_rank())),
     ("Tag must be nonnegative", lambda: dist.isend(ones(2), 1 - dist.get_rank(), tag=-1)),
 ]
+if programs.GLOO_HAS_ALL_TO_ALL:
+    MISTAKES += [
+        ("list size", lambda: dist.all_to_all([zeros(2)], [ones(2)])),
+        ("invalid tensor size", lambda: dist.all_to_all([zeros(1), zeros(2)], [ones(1), ones(2)])),
+    ]
 
 
 def make_mistakes():
@@ -139,6 +142,8 @@ def try_layouts(device):
         *("all_reduce", "broadcast", "reduce", "all_gather", "all_gather_into_tensor", "gather"),
         *("scatter", "reduce_scatter", "reduce_scatter_tensor", "all_to_all", "all_to_all_single"),
     ):
+        if name == "all_to_all" and not programs.GLOO_HAS_ALL_TO_ALL:
+            continue
         expected = attempt(name, "plain", "plain")
         for given, taken in cases:
             # Gloo refuses these too, or one rank alone is refused and the other left waiting.
