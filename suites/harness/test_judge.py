@@ -236,3 +236,79 @@ def test_the_last_agreed_call_does_not_depend_on_whose_news_comes_first():
         ranks.call(rank, "barrier", tensors=())
         ranks.call(rank, op)
     assert ranks.judge.rule(impatient=True).body.endswith("last agreed: #1 barrier")
+
+
+def floats(count, dtype="float32"):
+    return (Spec(dtype, (count,)),)
+
+
+@pytest.mark.parametrize("sender_heard_first", [True, False])
+@pytest.mark.parametrize("wrong", [None, 1, 2])
+def test_messages_are_compared_while_several_receives_from_any_are_pending(
+    wrong, sender_heard_first
+):
+    ranks = Ranks(3)
+
+    def send():
+        for rank in (1, 2):
+            ranks.call(rank, "send", tensors=floats(4, "int32") if rank == wrong else FOUR, peer=0)
+
+    def receive():
+        for source, ticket in enumerate([ranks.call(0, "recv"), ranks.call(0, "recv")], 1):
+            ranks.judge.feed(0, Received(ticket, source))
+
+    for step in (send, receive) if sender_heard_first else (receive, send):
+        step()
+    ranks.finish()
+    assert ranks.ruling() == (("mismatch", (0, wrong)) if wrong else "clear")
+
+
+# Each word is a step of both ranks or of one: a barrier, a receive of so many elements from any
+# source or from the named one, the news that the former was heard, or a send. gloo serves a named
+# receive before an older one from any source, if both are pending when the send comes.
+@pytest.mark.parametrize(
+    ("program", "ruling"),
+    [
+        ("any:2 send:2 barrier named:3 send:3 heard", "clear"),
+        ("any:2 send:3 barrier named:3 send:2 heard", ("mismatch", (0, 1))),
+        ("any:2 named:3 barrier send:3 send:2 heard", "clear"),
+        ("any:2 named:3 barrier send:2 send:3 heard", ("mismatch", (0, 1))),
+        ("any:2 named:3 send:2 send:3 heard", "clear"),
+        ("any:2 named:3 heard send:3 send:2", "clear"),
+        ("any:2 named:3 send:2 send:2 heard", ("mismatch", (0, 1))),
+        ("any:2 heard named:3 send:3 send:2", ("mismatch", (0, 1))),
+        ("named:3 any:2 send:2 send:3 heard", ("mismatch", (0, 1))),
+        ("any:2 named:2 send:2", ("deadlock", (1,))),
+    ],
+)
+def test_a_named_receive_beside_one_from_any_source(program, ruling):
+    ranks = Ranks(2)
+    for word in program.split():
+        step, _, count = word.partition(":")
+        if step == "barrier":
+            ranks.call(0, "barrier", tensors=())
+            ranks.call(1, "barrier", tensors=())
+        elif step == "any":
+            from_any = ranks.call(0, "recv", tensors=floats(int(count)))
+        elif step == "named":
+            ranks.call(0, "recv", tensors=floats(int(count)), peer=1)
+        elif step == "send":
+            ranks.call(1, "send", tensors=floats(int(count)), peer=0)
+        else:
+            ranks.judge.feed(0, Received(from_any, 1))
+    ranks.finish()
+    assert ranks.ruling() == ruling
+
+
+@pytest.mark.parametrize("refused_first", [True, False])
+def test_a_withdrawn_send_leaves_its_receive_for_the_next(refused_first):
+    ranks = Ranks(2)
+    if not refused_first:
+        ranks.call(0, "recv", peer=1)
+    refused = ranks.call(1, "send", tensors=floats(9), peer=0)
+    if refused_first:
+        ranks.call(0, "recv", peer=1)
+    ranks.judge.feed(1, Withdrawn(refused))
+    ranks.call(1, "send", peer=0)
+    ranks.finish()
+    assert ranks.ruling() == "clear"
