@@ -14,8 +14,10 @@ from shardwise.params import clip_grad_norm_, no_sync, shard_module, summon_full
 from shardwise.serving import shard_for_serving, trace, update_rows
 from shardwise.state import (
     full_state_dict,
+    load,
     load_full_state_dict,
     load_sharded_state_dict,
+    save,
     sharded_state_dict,
 )
 from shardwise.tensor import Partial, Replicate, Shard, ShardedTensor, distribute
@@ -32,9 +34,11 @@ __all__ = [
     "clip_grad_norm_",
     "distribute",
     "full_state_dict",
+    "load",
     "load_full_state_dict",
     "load_sharded_state_dict",
     "no_sync",
+    "save",
     "shard_embeddings",
     "shard_for_serving",
     "shard_module",

@@ -69,7 +69,7 @@ def _share_first(error: Exception | None, group: dist.ProcessGroup | None) -> Ex
     # Text travels, and not the exception, which may not survive pickling.
     report: list[Any] = [None, None]
     if error is not None:
-        kinds = (TypeError, KeyError, IndexError, ValueError)
+        kinds = (TypeError, KeyError, IndexError, ValueError, FileNotFoundError, OSError)
         kind = next((kind for kind in kinds if isinstance(error, kind)), RuntimeError)
         report = [kind.__name__, str(error)]
     dist.broadcast_object_list(report, group=group, group_src=first)

@@ -16,6 +16,7 @@ from torch.autograd.function import once_differentiable
 from shardwise.embeddings.gradients import id_weight_gradient, table_gradient
 from shardwise.embeddings.pooling import Bags, join, weighted_sums
 from shardwise.embeddings.routes import Lane, Manifest, Routes, Weighting
+from shardwise.tensor.pieces import whole_of
 
 # Labels of pieces that travel beside the features', whose names have no dot.
 _LENGTHS, _READ = ".lengths", ".read"
@@ -55,6 +56,8 @@ class _Lookup(torch.autograd.Function):
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
+        # An output that met a ShardedTensor has one for its gradient.
+        grads = tuple(None if grad is None else whole_of(grad) for grad in grads)
         found = [None, *ctx.step.backward(grads, ctx.saved_tensors, ctx.needs_input_grad[1:])]
         needed = ctx.needs_input_grad
         found += [None] * (len(needed) - len(found))

@@ -3,12 +3,11 @@
 import functools
 
 import torch
-import torch.distributed as dist
 from torch import nn
 
 from shardwise import comm
 from shardwise.params.unit import reducers
-from shardwise.state import Layout, group_of, layout_of
+from shardwise.state import parts, team_of
 
 
 @torch.no_grad()
@@ -17,20 +16,21 @@ def clip_grad_norm_(module: nn.Module, max_norm: float) -> torch.Tensor:
 
     The norm is that of the unsharded model's gradient. Every rank must call this.
     """
-    group = group_of(module)
-    with comm.all_or_none(group):
+    team = team_of(module)
+    with team.all_or_none():
         if not (max_norm := float(max_norm)) >= 0:
             raise ValueError(f"max_norm={max_norm} is not a norm. Pass a number from 0 up.")
     for reducer in reducers(module):
         reducer.settle()
 
-    norms: dict[dist.ProcessGroup | None, list[torch.Tensor]] = {}
+    norms: dict[comm.Team, list[torch.Tensor]] = {}
     for parameter in module.parameters():
-        layout = layout_of(parameter) or Layout.replicated(parameter.shape, group)
-        counted = norms.setdefault(layout.group, [])
-        if parameter.grad is not None and layout.is_source:
-            counted.append(_norm(parameter.grad))
-    total = sum(_sum_of_squares(counted, group) for group, counted in norms.items()) ** 0.5
+        counted = norms.setdefault(parts.holders(parameter) or team, [])
+        if parameter.grad is not None:
+            values = parts.values_of(parameter.grad, parameter)
+            if parts.part_of(parameter, team).is_source:
+                counted.append(_norm(values))
+    total = sum(_sum_of_squares(counted, holders) for holders, counted in norms.items()) ** 0.5
 
     grads = [parameter.grad for parameter in module.parameters() if parameter.grad is not None]
     # The small term is that of torch.nn.utils.clip_grad_norm_. A NaN spreads, as it does there.
@@ -50,10 +50,10 @@ def _norm(grad: torch.Tensor) -> torch.Tensor:
     return norm
 
 
-def _sum_of_squares(norms: list[torch.Tensor], group: dist.ProcessGroup | None) -> float:
-    total = torch.zeros(1, dtype=torch.float64, device=comm.transport_device(group))
+def _sum_of_squares(norms: list[torch.Tensor], team: comm.Team) -> float:
+    total = torch.zeros(1, dtype=torch.float64, device=team.device)
     for device in dict.fromkeys(norm.device for norm in norms):
         # One copy from each device, as each makes the host wait.
         stacked = torch.stack([norm for norm in norms if norm.device == device])
         total += stacked.to(total.device).double().square().sum()
-    return float(comm.all_reduce(total, group, consume=True).wait())
+    return float(team.sum_(total))

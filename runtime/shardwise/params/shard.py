@@ -20,7 +20,7 @@ from shardwise.params.options import Options
 from shardwise.params.rows import RowLayout, reshape_in_place
 from shardwise.params.torch_private import parameter_table
 from shardwise.params.unit import Unit, all_units, own_units
-from shardwise.state import layout_of, set_layout
+from shardwise.state import layout_of, set_layout, stamp_shards
 
 M = TypeVar("M", bound=nn.Module)
 
@@ -78,6 +78,7 @@ def shard_module(
     for buffer in buffers.values():
         buffer.data = next(values).to(options.device)
     _make_units(module, members, options)
+    stamp_shards(module)
     return module
 
 

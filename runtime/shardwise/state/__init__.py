@@ -1,18 +1,24 @@
 """Layouts of sharded parameters, and the state dicts and checkpoints that are built on them."""
 
 from shardwise.state.checkpoint import load_sharded_state_dict, sharded_state_dict
-from shardwise.state.entries import group_of
+from shardwise.state.entries import team_of
 from shardwise.state.full import full_state_dict, load_full_state_dict
 from shardwise.state.layout import Box, Layout, layout_of, set_layout
+from shardwise.state.loading import load
+from shardwise.state.saving import save
+from shardwise.state.stamps import stamp_shards
 
 __all__ = [
     "Box",
     "Layout",
     "full_state_dict",
-    "group_of",
     "layout_of",
+    "load",
     "load_full_state_dict",
     "load_sharded_state_dict",
+    "save",
     "set_layout",
     "sharded_state_dict",
+    "stamp_shards",
+    "team_of",
 ]

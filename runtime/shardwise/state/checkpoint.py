@@ -1,20 +1,21 @@
 """State dicts for `torch.distributed.checkpoint`, which can be loaded at any rank count.
 
-Checkpoints are stored data. docs/sharding-parameters.md describes the format; to change it, raise
-`VERSION` and go on reading the old ones.
+Checkpoints are stored data, and docs/checkpoints.md describes their format. These state dicts are
+version 1 for good: `torch.distributed.checkpoint.load` would miss a new key in an old checkpoint.
 """
 
 import copy
 from collections.abc import Mapping
 from typing import Any
 
-import torch
 from torch import nn
 from torch.optim import Optimizer
 
+from shardwise import comm
 from shardwise.state import optimizer as optimizer_state
 from shardwise.state.convert import from_piece, to_piece
-from shardwise.state.entries import check_fits, checked_together, group_of, is_extra_state
+from shardwise.state.entries import check_fits, entries_of, has_values, team_of
+from shardwise.state.replace import replace_state
 
 VERSION = 1
 
@@ -25,16 +26,16 @@ def sharded_state_dict(module: nn.Module, optimizer: Optimizer | None = None) ->
     Its values are opaque. Pass it to `torch.distributed.checkpoint.save`; or to that package's
     `load`, and then to `load_sharded_state_dict`.
     """
-    group = group_of(module)
+    team = team_of(module)
     model = {
-        key: to_piece(entry, entry, entry.dtype, group)
-        if _is_values(key, entry)
+        key: to_piece(entry, entry, entry.dtype, team)
+        if has_values(key, entry)
         else copy.deepcopy(entry)
-        for key, entry in module.state_dict(keep_vars=True).items()
+        for key, entry in entries_of(module).items()
     }
     state: dict[str, Any] = {"version": VERSION, "model": model}
     if optimizer is not None:
-        state["optimizer"] = optimizer_state.save(module, optimizer, group)
+        state["optimizer"] = optimizer_state.save(module, optimizer, team, to_load_into=True)
     return state
 
 
@@ -45,23 +46,33 @@ def load_sharded_state_dict(
 
     If it does not fit on some rank, every rank raises and nothing is loaded.
     """
-    group = group_of(module)
-    entries = module.state_dict(keep_vars=True)
-    with checked_together(group):
+    team = team_of(module)
+    with team.all_or_none():
         _check_version(state)
-        check_fits(state["model"], entries)
-        for key, entry in entries.items():
-            value = state["model"][key]
-            entries[key] = from_piece(key, value, entry) if _is_values(key, entry) else value
+    load_pieces(module, state, optimizer, team, strict=True)
+
+
+def load_pieces(
+    module: nn.Module,
+    state: Mapping[str, Any],
+    optimizer: Optimizer | None,
+    team: comm.Team,
+    *,
+    strict: bool,
+) -> None:
+    """Check a state of any version against the module and optimiser, and load it."""
+    prepared = None
+    with team.all_or_none():
+        entries, model = entries_of(module), state["model"]
+        check_fits(model, entries, strict=strict)
+        values = {
+            key: from_piece(key, model[key], entry) if has_values(key, entry) else model[key]
+            for key, entry in entries.items()
+            if key in model
+        }
         if optimizer is not None:
             prepared = optimizer_state.prepare(module, optimizer, state.get("optimizer"))
-    module.load_state_dict(entries)
-    if optimizer is not None:
-        optimizer.load_state_dict(prepared)
-
-
-def _is_values(key: str, entry: object) -> bool:
-    return isinstance(entry, torch.Tensor) and not is_extra_state(key)
+    replace_state(module, entries, values, team, optimizer, prepared)
 
 
 def _check_version(state: object) -> None:
@@ -72,6 +83,6 @@ def _check_version(state: object) -> None:
         )
     if state["version"] != VERSION:
         raise ValueError(
-            f"The checkpoint has format version {state['version']!r}, but this release reads "
-            f"version {VERSION}. Upgrade the rankwise distribution."
+            f"The checkpoint has format version {state['version']!r}, but load_sharded_state_dict "
+            f"reads version {VERSION}. Open it with shardwise.load."
         )

@@ -1,46 +1,58 @@
-"""Turn a parameter, or a tensor shaped like it, into a checkpoint's value and back."""
+"""Turn a parameter, or a tensor like it, into a checkpoint's value and back."""
+
+import copy
+from typing import Any
 
 import torch
-import torch.distributed as dist
 
-from shardwise.state.entries import local_part
-from shardwise.state.layout import Box, Layout, layout_of
+from shardwise import comm
+from shardwise.state import parts
 from shardwise.state.piece import Piece, held
+from shardwise.tensor import pieces
 
 
 def to_piece(
-    values: torch.Tensor | None,
+    tensor: torch.Tensor | None,
     owner: torch.Tensor,
     dtype: torch.dtype,
-    group: dist.ProcessGroup | None,
+    team: comm.Team,
+    *,
+    copy: bool = True,
 ) -> torch.Tensor:
-    """A copy of `values`, which are sharded as `owner` is. None gives a blank."""
-    layout = layout_of(owner)
-    if layout is None and dist.is_initialized():
-        layout = Layout.replicated(owner.shape, group)
-    shape = tuple(owner.shape) if layout is None else layout.shape
-    if 0 in shape:
-        return torch.empty(shape, dtype=dtype, device="cpu")
-    box = Box((0,) * len(shape), shape) if layout is None else layout.box
-    if values is not None and box is not None:
-        dense = values.detach().to_dense().reshape(box.sizes)
-        values = dense.to("cpu", dtype, copy=True, memory_format=torch.contiguous_format)
+    """This rank's values of a tensor like `owner`, on the CPU. None gives a blank."""
+    part = parts.part_of(owner, team)
+    if 0 in part.shape:
+        return torch.empty(part.shape, dtype=dtype, device="cpu")
+    values = None if tensor is None else parts.values_of(tensor, owner)
+    if values is not None and part.box is not None:
+        dense = values.to_dense().reshape(part.box.sizes)
+        values = dense.to("cpu", dtype, copy=copy).contiguous()
     else:
         values = None
-    return Piece(shape, dtype, box, values, writes=layout is None or layout.is_source)
+    return Piece(part.shape, dtype, part.box, values, writes=part.is_source)
 
 
 def from_piece(key: str, value: torch.Tensor, owner: torch.Tensor) -> torch.Tensor:
-    """This rank's values, shaped like `owner`, from a piece or from a whole tensor."""
+    """A tensor like `owner`, from a piece or from a whole tensor."""
     if not isinstance(value, Piece):
-        return local_part(value, owner)
-    layout = layout_of(owner)
+        return parts.cut(value, owner)
     box, values = held(value)
-    if box != (Box((0,) * owner.dim(), tuple(owner.shape)) if layout is None else layout.box):
+    if box != parts.part_of(owner, comm.Team(())).box:
         raise ValueError(
             f"{key} holds another rank's shard, or one of a model sharded in another way. Call "
             "sharded_state_dict on this model, and load the checkpoint into that."
         )
     if values is None:
-        return torch.zeros(owner.shape, dtype=value.dtype, device="cpu")
-    return values.reshape(owner.shape)
+        values = torch.zeros(box.sizes if box else 0, dtype=value.dtype, device="cpu")
+    return parts.like(owner, values)
+
+
+def plain_copy(value: Any) -> Any:
+    """A deep copy whose tensors are whole, plain and on the CPU. Sharded ones are gathered."""
+    if isinstance(value, torch.Tensor):
+        return pieces.whole_of(value.detach()).to("cpu", copy=True)
+    if type(value) in (list, tuple):
+        return type(value)(map(plain_copy, value))
+    if type(value) is dict:
+        return {key: plain_copy(item) for key, item in value.items()}
+    return copy.deepcopy(value)

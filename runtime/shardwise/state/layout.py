@@ -9,9 +9,11 @@ elements if the rank holds nothing. In return:
 - `shard_module` on a parent leaves it alone, so the owner must average its gradient itself.
 
 A parameter that every rank holds whole, and whose gradient the owner averages, takes
-`Layout.replicated`. A parameter with no layout is taken to be the same on every rank.
+`Layout.replicated`. A parameter with no layout is taken to be the same on every rank,
+unless it is a `ShardedTensor`, which describes itself.
 """
 
+import functools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -95,6 +97,13 @@ class Layout:
         """Whether this rank is the first to hold its box, and so the one to save or count it."""
         box = self.box
         return box is not None and self.boxes.index(box) == dist.get_rank(self.group)
+
+    @functools.cached_property
+    def cut_dims(self) -> tuple[int, ...]:
+        """The dimensions along which some rank holds some of the elements, and not all."""
+        boxes = self.sources().values()
+        dims = enumerate(self.shape)
+        return tuple(dim for dim, n in dims if any(box.sizes[dim] != n for box in boxes))
 
     def sources(self) -> dict[int, Box]:
         """Each box that has elements, under the first rank that holds it."""

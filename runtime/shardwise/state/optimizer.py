@@ -1,90 +1,100 @@
 """An optimiser's part of a checkpoint, keyed by parameter name and not by position."""
 
+import contextlib
 import copy
 import functools
-import inspect
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
-import torch.distributed as dist
 from torch import nn
 from torch.optim import Optimizer
 
-from shardwise.state.convert import from_piece, to_piece
-from shardwise.state.entries import checked_together, full_shape, misfit
+from shardwise import comm
+from shardwise.state import parts, trial
+from shardwise.state.convert import from_piece, plain_copy, to_piece
+from shardwise.state.entries import misfit
 from shardwise.state.layout import layout_of
+from shardwise.tensor import ShardedTensor
 
+Dtypes = dict[str, torch.dtype]
 # For one parameter: the dtype of each state that has a value for each element, and the other state.
-Summary = tuple[dict[str, torch.dtype], dict[str, Any]]
+Summary = tuple[Dtypes, dict[str, Any]]
 
 
 def save(
-    module: nn.Module, optimizer: Optimizer, group: dist.ProcessGroup | None
+    module: nn.Module, optimizer: Optimizer, team: comm.Team, *, to_load_into: bool
 ) -> dict[str, Any]:
-    """Has the same keys before the first step as after it, so a fresh optimiser can be loaded."""
-    mine: dict[str, tuple[bool, Summary]] = {}
-    expected: dict[str, dict[str, torch.dtype]] = {}
-    with checked_together(group):
-        groups = _named_groups(module, optimizer)
-        for settings, parameters in zip(optimizer.param_groups, groups, strict=True):
-            probe = functools.cache(functools.partial(_probe, optimizer, settings))
-            for name, parameter in parameters.items():
-                if state := optimizer.state.get(parameter):
-                    mine[name] = parameter.numel() > 0, _summarise(name, parameter, state, probe)
-                else:
+    """With `to_load_into`, it is a copy, and has the same keys before the first step as after."""
+    stepped: dict[str, Dtypes] = {}
+    expected: dict[str, Dtypes] = {}
+    with team.all_or_none():
+        groups = named_groups(module, optimizer)
+        for settings, group in zip(optimizer.param_groups, groups, strict=True):
+            probe = functools.cache(
+                functools.partial(trial.element_wise_state, optimizer, settings)
+            )
+            for name, parameter in group.items():
+                if optimizer.state.get(parameter):
+                    stepped[name] = _element_wise(name, parameter, optimizer, probe)
+                elif to_load_into:
                     expected[name] = probe(parameter.dtype, parameter.device)
-    summaries = _merge(mine, group)
+    parameters = {name: parameter for group in groups for name, parameter in group.items()}
+
+    mine: dict[str, tuple[bool, Summary]] = {}
+    for name, dtypes in stepped.items():
+        state = optimizer.state[parameters[name]]
+        rest = {key: plain_copy(value) for key, value in state.items() if key not in dtypes}
+        mine[name] = parameters[name].numel() > 0, (dtypes, rest)
+    summaries = team.from_first(_merged(team.to_first(mine)))
 
     tensors: dict[str, dict[str, torch.Tensor]] = {}
-    for name, parameter in (item for parameters in groups for item in parameters.items()):
+    for name, parameter in parameters.items():
         state = optimizer.state.get(parameter, {})
+        dtypes = summaries[name][0] if name in summaries else expected.get(name, {})
         tensors[name] = {}
-        for key, dtype in (summaries[name][0] if name in summaries else expected[name]).items():
+        for key, dtype in dtypes.items():
             values = state.get(key)
             if values is None and name in summaries:  # only other ranks' shards have stepped
                 values = torch.zeros_like(parameter)
-            tensors[name][key] = to_piece(values, parameter, dtype, group)
+            tensors[name][key] = to_piece(values, parameter, dtype, team, copy=to_load_into)
     # Tuples are stored as one value each, so what is in them may differ from save to load.
     return {
         "state": tensors,
         "stepped": tuple((name, tuple(dtypes), rest) for name, (dtypes, rest) in summaries.items()),
         "param_groups": tuple(
-            {key: _copy(value) for key, value in settings.items() if key != "params"}
-            | {"params": tuple(parameters)}
-            for settings, parameters in zip(optimizer.param_groups, groups, strict=True)
+            {key: plain_copy(value) for key, value in settings.items() if key != "params"}
+            | {"params": tuple(group)}
+            for settings, group in zip(optimizer.param_groups, groups, strict=True)
         ),
     }
 
 
 def prepare(module: nn.Module, optimizer: Optimizer, saved: object) -> dict[str, Any]:
     """Check what `save` made against the optimiser, and give the argument of `load_state_dict`."""
-    if not (isinstance(saved, Mapping) and {"state", "stepped", "param_groups"} <= saved.keys()):
+    if not (isinstance(saved, Mapping) and {"stepped", "param_groups"} <= saved.keys()):
         raise ValueError(
-            "The state holds no optimiser. Pass the optimiser to sharded_state_dict too, "
+            "The state holds no optimiser. Pass the optimiser when you save too, "
             "or leave it out here."
         )
-    groups = _named_groups(module, optimizer)
+    groups = named_groups(module, optimizer)
     ours, theirs = map(sorted, groups), (sorted(g["params"]) for g in saved["param_groups"])
     if list(ours) != list(theirs):
         raise ValueError(
             "The optimiser's parameter groups differ from the saved ones. Nothing was loaded. "
             "Give it the same parameters, in the same groups."
         )
+    _check_kind(optimizer, groups, saved)
     parameters = {name: parameter for group in groups for name, parameter in group.items()}
     index = {name: position for position, name in enumerate(parameters)}
     states = {}
     for name, keys, rest in saved["stepped"]:
         states[index[name]] = state = copy.deepcopy(rest)
         for key in keys:
-            label, value = f"{key} of {name}", saved["state"].get(name, {}).get(key)
-            faults = misfit(label, value, full_shape(parameters[name]))
+            label, value = f"{key} of {name}", saved.get("state", {}).get(name, {}).get(key)
+            faults = misfit(label, value, parts.full_shape(parameters[name]))
             if faults:
-                fault = f"{label} is missing" if value is None else faults[0]
-                raise ValueError(
-                    f"The state does not fit the optimiser: {fault}. Nothing was loaded. "
-                    "Use an optimiser of the same class and options as the saved one."
-                )
+                _refuse(f"{label} is missing" if value is None else faults[0])
             state[key] = from_piece(label, value, parameters[name]).clone()
     param_groups = []
     for settings, own, group in zip(
@@ -96,7 +106,7 @@ def prepare(module: nn.Module, optimizer: Optimizer, saved: object) -> dict[str,
     return {"state": states, "param_groups": param_groups}
 
 
-def _named_groups(module: nn.Module, optimizer: Optimizer) -> list[dict[str, nn.Parameter]]:
+def named_groups(module: nn.Module, optimizer: Optimizer) -> list[dict[str, nn.Parameter]]:
     if not isinstance(optimizer, Optimizer):
         raise TypeError(
             f"Got a {type(optimizer).__name__} as the optimiser. Pass one torch.optim.Optimizer."
@@ -110,38 +120,77 @@ def _named_groups(module: nn.Module, optimizer: Optimizer) -> list[dict[str, nn.
     return [{names[p]: p for p in group["params"]} for group in optimizer.param_groups]
 
 
-def _summarise(
+def _check_kind(
+    optimizer: Optimizer, groups: list[dict[str, nn.Parameter]], saved: Mapping[str, Any]
+) -> None:
+    """Refuse the state of another class of optimiser. Version 1 tells that only by its keys."""
+    kind = type(optimizer).__name__
+    if "class" in saved:
+        if saved["class"] != kind:
+            _refuse(f"it was saved by {saved['class']}, and this is {kind}")
+        return
+    kept = {name: {*keys, *rest} for name, keys, rest in saved["stepped"]}
+    for own, settings, group in zip(
+        optimizer.param_groups, saved["param_groups"], groups, strict=True
+    ):
+        name = next((name for name in group if name in kept), None)
+        if name is None:
+            continue
+        parameter = group[name]
+        toy = (2,) * parameter.dim(), parameter.dtype, parameter.device
+        needed = None
+        with contextlib.suppress(TypeError):  # it cannot be tried, so its own load decides
+            needed = set(trial.state_after_a_step(optimizer, own | settings, *toy))
+        if needed is not None and not (needed and needed <= kept[name]):
+            _refuse(f"{name} has {sorted(kept[name])}, but {kind} keeps {sorted(needed)}")
+
+
+def _refuse(fault: str) -> NoReturn:
+    raise ValueError(
+        f"The state does not fit the optimiser: {fault}. Nothing was loaded. "
+        "Use an optimiser of the same class and options as the saved one."
+    )
+
+
+def _element_wise(
     name: str,
     parameter: nn.Parameter,
-    state: dict[str, Any],
-    probe: Callable[[torch.dtype, torch.device], dict[str, torch.dtype]],
-) -> Summary:
-    layout = layout_of(parameter)
-    dtypes, rest = {}, {}
-    for key, value in state.items():
-        tensor = isinstance(value, torch.Tensor)
-        # A scalar parameter has the shape of the step count, so there shapes tell nothing.
-        if tensor and value.shape == parameter.shape:
-            if parameter.dim() or key in probe(parameter.dtype, parameter.device):
+    optimizer: Optimizer,
+    probe: Callable[[torch.dtype, torch.device], Dtypes],
+) -> Dtypes:
+    """The parameter's states that have a value for each element. The rest are saved whole."""
+    layout = None if isinstance(parameter, ShardedTensor) else layout_of(parameter)
+    dtypes = {}
+    for key, value in optimizer.state[parameter].items():
+        if not isinstance(value, torch.Tensor):
+            continue
+        if value.shape == parameter.shape:
+            # A scalar parameter has the shape of the step count, so there shapes tell nothing.
+            if parameter.dim() or _is_per_element(key, value, parameter, probe):
                 dtypes[key] = value.dtype
-                continue
-        elif tensor and value.dim() and layout is not None and len(layout.sources()) > 1:
+        elif value.dim() and layout is not None and len(layout.sources()) > 1:
             raise ValueError(
                 f"The optimiser's {key!r} for {name} is neither a scalar nor a value for each "
-                "element, so it cannot be resharded. Use an element-wise optimiser."
+                "element, so it cannot be resharded. Use an element-wise optimiser, "
+                "or shard_module(mesh=...)."
             )
-        rest[key] = _copy(value)
-    return dtypes, rest
+    return dtypes
 
 
-def _merge(
-    mine: dict[str, tuple[bool, Summary]], group: dist.ProcessGroup | None
-) -> dict[str, Summary]:
+def _is_per_element(
+    key: str,
+    value: torch.Tensor,
+    scalar: nn.Parameter,
+    probe: Callable[[torch.dtype, torch.device], Dtypes],
+) -> bool:
+    try:
+        return key in probe(scalar.dtype, scalar.device)
+    except TypeError:
+        return isinstance(value, ShardedTensor)
+
+
+def _merged(everyone: list[dict[str, tuple[bool, Summary]]]) -> dict[str, Summary]:
     """Take each parameter's summary from the first rank that holds some of it and has stepped."""
-    everyone: list[Any] = [mine]
-    if dist.is_initialized():
-        everyone *= dist.get_world_size(group)
-        dist.all_gather_object(everyone, mine, group=group)
     merged: dict[str, Summary] = {}
     for wanted in (True, False):
         for theirs in everyone:
@@ -149,40 +198,3 @@ def _merge(
                 if holds == wanted:
                     merged.setdefault(name, summary)
     return merged
-
-
-def _probe(
-    optimizer: Optimizer, settings: dict[str, Any], dtype: torch.dtype, device: torch.device
-) -> dict[str, torch.dtype]:
-    """Learn what an optimiser keeps for each element, by one step of a like one on a toy."""
-    if not (dtype.is_floating_point or dtype.is_complex):
-        return {}
-    kind = type(optimizer)
-    accepted = inspect.signature(kind).parameters
-    arguments = {key: value for key, value in optimizer.defaults.items() if key in accepted}
-    group = {k: _copy(v) for k, v in settings.items() if k not in ("params", "param_names")}
-    failure = None
-    for sparse in (False, True):
-        toy = nn.Parameter(torch.ones(2, 3, dtype=dtype, device=device))
-        try:
-            toy.grad = torch.ones_like(toy).to_sparse(1) if sparse else torch.ones_like(toy)
-            like = kind([group | {"params": [toy]}], **arguments)
-            like.step()
-        except Exception as error:
-            failure = failure or error
-        else:
-            return {
-                key: value.dtype
-                for key, value in like.state[toy].items()
-                if isinstance(value, torch.Tensor) and value.shape == toy.shape
-            }
-    raise TypeError(
-        f"A {kind.__name__} cannot be built from its own settings and stepped without a closure, "
-        "so the state that it keeps is unknown. Give every parameter one step first."
-    ) from failure
-
-
-def _copy(value: Any) -> Any:
-    if isinstance(value, torch.Tensor):
-        return value.detach().to("cpu", copy=True)
-    return copy.deepcopy(value)

@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 
 from shardwise import comm
-from shardwise.tensor.grid import Axis, Grid
+from shardwise.tensor.grid import Grid
 from shardwise.tensor.spec import Spec
 
 _FAILED = -1
@@ -47,7 +47,7 @@ def _digests(digest: int, grid: Grid) -> tuple[int, int]:
 
 
 @contextlib.contextmanager
-def all_or_none(axes: Sequence[Axis]) -> Iterator[None]:
+def all_or_none(axes: Sequence[comm.Axis]) -> Iterator[None]:
     """If the body raises on one rank, raise on all that `axes` lead to from there."""
     # What one mesh dimension has spread along a row, the next spreads down the columns.
     with contextlib.ExitStack() as stack:

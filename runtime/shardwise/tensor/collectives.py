@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 
 from shardwise import comm
-from shardwise.tensor.grid import Axis
+from shardwise.comm import Axis
 from shardwise.tensor.torch_private import group_named, is_traced
 
 Item = TypeVar("Item")

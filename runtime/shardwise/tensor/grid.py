@@ -1,52 +1,24 @@
 """A device mesh as one rank sees it, and the state that belongs to it."""
 
-from dataclasses import dataclass
 from typing import Any
 
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
+from shardwise.comm import Axis
 from shardwise.tensor.cache import PlanCache
 from shardwise.tensor.torch_private import leave_graph
 
 _ATTRIBUTE = "_shardwise_grid"
 
 
-@dataclass(frozen=True)
-class Axis:
-    """The ranks that share all of this rank's mesh coordinates but one."""
-
-    group: dist.ProcessGroup
-    position: int  # of this rank
-    positions: tuple[int, ...]  # of each rank of the group, which sorts them as the mesh may not
-
-    @property
-    def size(self) -> int:
-        return len(self.positions)
-
-
 class Grid:
     """One for each mesh object: thread ranks share modules, and their meshes compare equal."""
 
-    def __init__(self, mesh: DeviceMesh) -> None:
-        ranks, names = mesh.mesh, mesh.mesh_dim_names
-        named = f", mesh_dim_names={names}" if names else ""
-        self.name = f"DeviceMesh({mesh.device_type!r}, {ranks.tolist()}{named})"
-        if (coordinate := mesh.get_coordinate()) is None:
-            raise ValueError(
-                f"Rank {dist.get_rank()} is not in {self.name}, so it can hold no part of a tensor "
-                "there. Make this call on the mesh's own ranks only."
-            )
-        axes = []
-        for dim, position in enumerate(coordinate):
-            others = (*coordinate[:dim], *coordinate[dim + 1 :])
-            line = ranks.movedim(dim, -1)[others].tolist()
-            where = {rank: index for index, rank in enumerate(line)}
-            group = mesh.get_group(dim)
-            members = dist.get_process_group_ranks(group)
-            axes.append(Axis(group, position, tuple(where[rank] for rank in members)))
-        self.axes = tuple(axes)
-        self.device_type = mesh.device_type
+    def __init__(self, name: str, axes: tuple[Axis, ...], device_type: str) -> None:
+        self.name = name
+        self.axes = axes
+        self.device_type = device_type
         self.plans: PlanCache[Any] = PlanCache()
         self.warned: set[str] = set()
 
@@ -60,7 +32,7 @@ class Grid:
             )
         grid: Grid | None = getattr(mesh, _ATTRIBUTE, None)
         if grid is None:
-            grid = cls(mesh)
+            grid = _grid_of(mesh)
             setattr(mesh, _ATTRIBUTE, grid)
         return grid
 
@@ -70,3 +42,23 @@ class Grid:
     def __reduce__(self) -> tuple[Any, ...]:
         # The mesh stays picklable, and whoever loads it builds a grid of their own.
         return type(None), ()
+
+
+def _grid_of(mesh: DeviceMesh) -> Grid:
+    ranks, names = mesh.mesh, mesh.mesh_dim_names
+    named = f", mesh_dim_names={names}" if names else ""
+    name = f"DeviceMesh({mesh.device_type!r}, {ranks.tolist()}{named})"
+    if (coordinate := mesh.get_coordinate()) is None:
+        raise ValueError(
+            f"Rank {dist.get_rank()} is not in {name}, so it can hold no part of a tensor "
+            "there. Make this call on the mesh's own ranks only."
+        )
+    axes = []
+    for dim, position in enumerate(coordinate):
+        others = (*coordinate[:dim], *coordinate[dim + 1 :])
+        line = ranks.movedim(dim, -1)[others].tolist()
+        where = {rank: index for index, rank in enumerate(line)}
+        group = mesh.get_group(dim)
+        members = dist.get_process_group_ranks(group)
+        axes.append(Axis(group, position, tuple(where[rank] for rank in members)))
+    return Grid(name, tuple(axes), mesh.device_type)

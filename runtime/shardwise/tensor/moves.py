@@ -4,8 +4,8 @@ from collections.abc import Iterator, Sequence
 
 import torch
 
+from shardwise.comm import Axis
 from shardwise.tensor import collectives
-from shardwise.tensor.grid import Axis
 from shardwise.tensor.placements import (
     PARTIAL,
     REPLICATE,

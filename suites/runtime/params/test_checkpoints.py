@@ -64,6 +64,10 @@ def resume(model, optimizer, folder, group=None):
     sw.load_sharded_state_dict(model, state, optimizer)
 
 
+def load(model, optimizer, folder):
+    sw.load(folder, model, optimizer)
+
+
 @pytest.mark.ranks(4, only=True)
 @pytest.mark.parametrize("make", OPTIMIZERS.values(), ids=OPTIMIZERS)
 def test_saved_at_4_ranks_resumes_at_3_or_1_on_the_same_curve(make, rank, shared_tmp_path):
@@ -209,8 +213,11 @@ def test_parameters_of_other_owners_are_left_alone_and_clipped():
 
 
 @pytest.mark.ranks(1, 3)
-def test_a_stored_checkpoint_of_version_1_opens():
-    """Saved at 2 ranks after the step below. Never regenerate it: add one for a new version."""
+@pytest.mark.parametrize(
+    ("version", "open_"), [(1, resume), (1, load), (2, load)], ids=["1-dcp", "1", "2"]
+)
+def test_a_stored_checkpoint_opens(version, open_):
+    """Saved at 2 ranks after the step below. Never regenerate one: add one for a new version."""
     plain = nn.Linear(2, 3)
     plain.load_state_dict({"weight": torch.arange(6.0).view(3, 2), "bias": torch.ones(3)})
     plain.bias.requires_grad_(False)
@@ -225,7 +232,7 @@ def test_a_stored_checkpoint_of_version_1_opens():
     model = nn.Linear(2, 3)
     model.bias.requires_grad_(False)
     optimizer = torch.optim.Adam(sw.shard_module(model).parameters())
-    resume(model, optimizer, STORED / "version1")
+    open_(model, optimizer, STORED / f"version{version}")
     step(plain, oracle)
     step(model, optimizer)
     torch.testing.assert_close(sw.full_state_dict(model), plain.state_dict())
