@@ -1,0 +1,26 @@
+"""Virtual GPUs: working `cuda` devices on a machine with none, and the races between their streams.
+
+Importing this package changes nothing in torch. `install()` does, for the life of the process.
+"""
+
+from rankwise.devices.virtual.build import BuildError
+from rankwise.devices.virtual.installation import MAX_DEVICES, install, installed
+from rankwise.devices.virtual.jobs import Job, enqueue, private_stream
+from rankwise.devices.virtual.races import report_races, unchecked
+from rankwise.devices.virtual.state import RankContexts, reset
+from rankwise.devices.virtual.storage import host_view
+
+__all__ = [
+    "MAX_DEVICES",
+    "BuildError",
+    "Job",
+    "RankContexts",
+    "enqueue",
+    "host_view",
+    "install",
+    "installed",
+    "private_stream",
+    "report_races",
+    "reset",
+    "unchecked",
+]

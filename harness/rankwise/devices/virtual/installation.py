@@ -1,0 +1,75 @@
+"""Adds the devices to torch."""
+
+import os
+import sys
+from collections.abc import Callable
+
+import torch
+
+from rankwise.devices.virtual import (
+    build,
+    callbacks,
+    compiling,
+    internals,
+    kernels,
+    races,
+    runtime,
+    storage,
+    streams,
+)
+from rankwise.devices.virtual.library import native
+from rankwise.support import relying_on
+
+MAX_DEVICES = 64  # kMaxDevices
+
+_count = 0
+
+
+def installed() -> int:
+    """How many virtual GPUs this process has."""
+    return _count
+
+
+def _to_stderr(line: str) -> None:
+    print(line, file=sys.stderr, flush=True)
+
+
+def install(
+    count: int, *, is_users: Callable[[str], bool], announce: Callable[[str], object] = _to_stderr
+) -> None:
+    """Give this process, and its forks, `count` cuda devices for good.
+
+    `is_users` says whether a file is the user's, for the lines of a race. `announce` gets a line
+    if there is compiling to wait for.
+    """
+    global _count
+    if not 1 <= count <= MAX_DEVICES:
+        raise ValueError(f"there can be 1 to {MAX_DEVICES} virtual GPUs, not {count}.")
+    if count == _count:
+        return
+    if _count:
+        raise RuntimeError(
+            f"this process already has {_count} virtual GPUs, so it cannot have {count}. "
+            "Ask for one number throughout."
+        )
+    if torch.cuda.is_initialized():
+        raise RuntimeError(
+            "virtual GPUs take the place of CUDA, but this process has already used a real GPU. "
+            "Ask for them before anything runs on cuda."
+        )
+    native.load(build.library(announce))
+    if torch.backends.cuda.is_built():
+        # Somebody's CUDA extension must not reach a real GPU with the addresses of host memory.
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
+    with relying_on("torch", "virtual GPUs"):
+        callbacks.register()
+        native.claim_cuda(races.classifier(is_users))
+        internals.keep_backward_on_its_thread()
+        native.add_devices(count)
+        kernels.register()
+        internals.replace_streams(streams.StreamBase, streams.EventBase)
+        internals.replace_runtime(runtime.Runtime(count))
+        runtime.add_generators(count)
+        storage.route_storage_methods()
+        compiling.replace_compilers()
+    _count = count

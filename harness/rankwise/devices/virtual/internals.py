@@ -1,0 +1,275 @@
+"""Every private name of torch that the virtual GPUs need, each with its reason."""
+
+import contextlib
+import importlib
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from types import ModuleType
+from typing import Any, NoReturn, TypeVar
+
+import torch
+import torch.cuda.jiterator
+import torch.cuda.nccl
+
+from rankwise.devices.virtual import data_parallel
+from rankwise.patching import patch
+
+_C: Any = torch._C
+_aten: Any = torch.ops.aten
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+_Attention = Callable[..., tuple[torch.Tensor, ...]]
+_REASON = "virtual GPUs take the place of CUDA"
+
+Operator = torch._ops.OpOverload
+
+# The operators among which scaled_dot_product_attention chooses.
+flash_attention: _Attention = _aten._scaled_dot_product_flash_attention.default
+efficient_attention: _Attention = _aten._scaled_dot_product_efficient_attention.default
+plain_attention: _Attention = _aten._scaled_dot_product_attention_math.default
+cpu_attention: _Attention = _aten._scaled_dot_product_flash_attention_for_cpu.default
+cpu_attention_backward: _Attention = (
+    _aten._scaled_dot_product_flash_attention_for_cpu_backward.default
+)
+
+# torch withdraws a library's kernels when the library is collected.
+_libraries: list[torch.library.Library] = []
+
+
+def lasting_library(namespace: str, kind: str) -> torch.library.Library:
+    _libraries.append(torch.library.Library(namespace, kind))
+    return _libraries[-1]
+
+
+def operator(name: str, overload: str = "") -> Operator:
+    namespace, _, name = name.partition("::")
+    op: Operator = getattr(getattr(getattr(torch.ops, namespace), name), overload or "default")
+    return op
+
+
+def arguments_of(op: Operator) -> list[Any]:
+    """Their names and types, and whether they are written to."""
+    return list(op._schema.arguments)
+
+
+def has_kernel(op: Operator, key: str) -> bool:
+    """Whether a kernel is registered at this very dispatch key."""
+    return bool(_C._dispatch_has_kernel_for_dispatch_key(op.name(), key))
+
+
+def aten_operators(key: str) -> set[str]:
+    """Torch's own operators that have a kernel at this very dispatch key."""
+    names = _C._dispatch_get_registrations_for_dispatch_key(key)
+    return {name for name in names if name.startswith("aten::")}
+
+
+def is_composite(op: Operator) -> bool:
+    kinds = ("ImplicitAutograd", "ExplicitAutograd", "ExplicitAutogradNonFunctional")
+    return any(has_kernel(op, f"Composite{kind}") for kind in kinds)
+
+
+def decompose(name: str, *args: object) -> Any:
+    """Run the kernel that an operator has for devices with none of their own."""
+    return operator(name)._op_dk(_C.DispatchKey.CompositeImplicitAutograd, *args)
+
+
+def address_of(value: Any) -> int:
+    """That of the C++ object behind a tensor, a storage or a generator."""
+    with _C.DisableTorchFunction():
+        address: int = value._cdata
+    return address
+
+
+@contextlib.contextmanager
+def unobserved() -> Iterator[None]:
+    """Hide our own calls from the user's function modes and dispatch modes."""
+    with _C.DisableTorchFunction(), _C._DisableTorchDispatch():
+        yield
+
+
+def never_compiled(function: _Function) -> _Function:
+    """Keep dynamo out of a function that C++ may call in the middle of compiled code.
+
+    `torch.compiler.disable` would import dynamo, which takes seconds.
+    """
+    if hasattr(function, "__code__"):
+        frames = _C._dynamo.eval_frame
+        skip = frames._FrameAction.SKIP
+        frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+    return function
+
+
+def keep_backward_on_its_thread() -> None:
+    """Call it while there are no devices yet.
+
+    Autograd starts a thread for each device at a process's first backward, after which no fork of
+    it can run backward. So that one is run here, and later ones never ask for those threads.
+    """
+    with torch.inference_mode(False), torch.enable_grad():
+        torch.ones((), device="cpu", requires_grad=True).clone().backward()
+
+    class Engine(type(torch.autograd.Variable._execution_engine)):  # type: ignore[misc]
+        """Autograd's entry point."""
+
+        def run_backward(self, *args: Any, **kwargs: Any) -> Any:
+            with torch.autograd.set_multithreading_enabled(False):
+                return super().run_backward(*args, **kwargs)
+
+    never_compiled(Engine.run_backward)
+    patch(torch.autograd.Variable, "_execution_engine", Engine(), reason=_REASON)
+
+
+def replace_streams(stream_base: type, event_base: type) -> None:
+    """Build torch's own stream and event classes again, on other bases."""
+    patch(_C, "_CudaStreamBase", stream_base, reason=_REASON)
+    patch(_C, "_CudaEventBase", event_base, reason=_REASON)
+    rebuilt = importlib.reload(torch.cuda.streams)
+    for name in ("Stream", "ExternalStream", "Event"):
+        patch(torch.cuda, name, getattr(rebuilt, name), reason=_REASON)
+
+
+def replace_runtime(runtime: Any) -> None:
+    """Put a `Runtime` under `torch.cuda`. A CPU build lacks most of these names."""
+
+    def nothing(*args: object) -> None:
+        pass
+
+    functions: dict[str, Any] = {
+        "_cuda_getDeviceCount": lambda: runtime.count,
+        "_cuda_getDevice": _C._accelerator_getDeviceIndex,
+        "_cuda_setDevice": _C._accelerator_setDeviceIndex,
+        "_cuda_exchangeDevice": runtime.exchange_device,
+        "_cuda_maybeExchangeDevice": runtime.exchange_device,
+        "_cuda_getCurrentStream": runtime.current_stream,
+        "_cuda_getCurrentRawStream": lambda index: runtime.current_stream(index)[0],
+        "_cuda_getDefaultStream": runtime.default_stream,
+        "_cuda_setStream": runtime.set_stream,
+        "_cuda_synchronize": torch.accelerator.synchronize,
+        "_cuda_get_sync_debug_mode": runtime.sync_debug_mode,
+        "_cuda_set_sync_debug_mode": runtime.set_sync_debug_mode,
+        "_cuda_emptyCache": _C._accelerator_emptyCache,
+        "_cuda_memoryStats": _C._accelerator_getDeviceStats,
+        "_cuda_resetPeakMemoryStats": _C._accelerator_resetPeakStats,
+        "_cuda_resetAccumulatedMemoryStats": _C._accelerator_resetAccumulatedStats,
+        "_cuda_getMemoryFraction": runtime.memory_fraction,
+        "_cuda_setMemoryFraction": runtime.set_memory_fraction,
+        "_accelerator_getMemoryInfo": runtime.cudart.cudaMemGetInfo,
+        "_cuda_getAllocatorBackend": lambda: "native",
+        "_cuda_getArchFlags": lambda: "sm_80",
+        "_cuda_canDeviceAccessPeer": lambda device, peer: device != peer,
+        "_cuda_hasPrimaryContext": lambda index: True,
+        "_cuda_isCurrentStreamCapturing": lambda: False,
+        "_cuda_isHistoryEnabled": lambda: False,
+        "_cuda_init": nothing,
+        "_cuda_sleep": nothing,
+        "_cuda_ipc_collect": nothing,
+        "_cuda_clearCublasWorkspaces": nothing,
+        "_host_emptyCache": nothing,
+        "_accelerator_emptyHostCache": nothing,
+        "_broadcast": data_parallel.broadcast,
+        "_broadcast_coalesced": data_parallel.broadcast_all,
+        "_scatter": data_parallel.scatter,
+        "_gather": data_parallel.gather,
+    }
+    for name in _UNMODELLED:
+        functions[name] = _unmodelled(name)
+    # Dynamo tells them apart by identity.
+    functions = {name: _own_function(name, function) for name, function in functions.items()}
+    changes: dict[object, dict[str, object]] = {
+        _C: {**functions, "_has_cuda": True, "_has_cudnn": False},
+        torch.cuda: {
+            "_initialized": True,
+            "_cached_device_count": runtime.count,
+            "_cudart": runtime.cudart,
+            "_exchange_device": functions["_cuda_exchangeDevice"],
+            "_maybe_exchange_device": functions["_cuda_maybeExchangeDevice"],
+            "_get_device_properties": runtime.properties,
+        },
+        torch.cuda.graphs: {"_cuda_isCurrentStreamCapturing": lambda: False},
+        torch.cuda.nvtx: {"_nvtx": runtime.nvtx},
+        # Without these two libraries torch takes its plain paths, and here it need not warn.
+        torch.backends.cudnn.m: {"is_acceptable": lambda tensor: False},  # type: ignore[attr-defined]
+        torch.cuda.nccl: {"is_available": lambda tensors: False},
+    }
+    for owner, values in changes.items():
+        for name, value in values.items():
+            patch(owner, name, value, reason=_REASON, new=True)
+    _update_dynamo()
+
+
+def _own_function(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
+    def call(*args: Any, **kwargs: Any) -> Any:
+        return function(*args, **kwargs)
+
+    call.__name__ = call.__qualname__ = name
+    return never_compiled(call)
+
+
+# What looks into CUDA's own allocator or libraries.
+_UNMODELLED = (
+    "_cuda_memorySnapshot",
+    "_cuda_record_memory_history",
+    "_cuda_record_memory_history_legacy",
+    "_cuda_hostMemoryStats",
+    "_cuda_cudaCachingAllocator_raw_alloc",
+    "_cuda_customAllocator",
+    "_cuda_getCurrentBlasHandle",
+    "_cuda_getStreamFromExternal",
+)
+
+
+def _unmodelled(name: str) -> Callable[..., NoReturn]:
+    def refuse(*args: object, **kwargs: object) -> NoReturn:
+        feature = name.removeprefix("_cuda_")
+        raise NotImplementedError(f"virtual GPUs have no {feature}. Run this on a real GPU.")
+
+    return refuse
+
+
+def _update_dynamo() -> None:
+    """Dynamo copies some of those names as it is imported, which may have happened already."""
+    module = sys.modules.get("torch._dynamo.device_interface")
+    if module is None:
+        return
+    values = {
+        "Stream": torch.cuda.Stream,
+        "Event": torch.cuda.Event,
+        "get_raw_stream": staticmethod(_C._cuda_getCurrentRawStream),
+        "exchange_device": staticmethod(_C._cuda_exchangeDevice),
+        "maybe_exchange_device": staticmethod(_C._cuda_maybeExchangeDevice),
+    }
+    for name, value in values.items():
+        patch(module.CudaInterface, name, value, reason=_REASON)
+    module.init_device_reg()
+
+
+def set_default_generators(generators: tuple[torch.Generator, ...]) -> None:
+    patch(torch.cuda, "default_generators", generators, reason=_REASON)
+
+
+def divert_inductor(takes: Callable[[Sequence[torch.Tensor]], bool]) -> None:
+    """Give `aot_eager` the graphs of the default backend whose tensors `takes` accepts."""
+    wrapper: Any = torch._TorchCompileInductorWrapper
+    inductor = wrapper.__call__
+
+    def compile_graph(self: object, graph: Any, inputs: Any, **options: Any) -> Any:
+        values = [node.meta.get("example_value") for node in graph.graph.nodes]
+        if takes([each for each in (*inputs, *values) if isinstance(each, torch.Tensor)]):
+            return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
+        return inductor(self, graph, inputs, **options)
+
+    patch(wrapper, "__call__", compile_graph, reason="inductor writes Triton kernels for cuda")
+
+
+def refuse_kernels_and_graphs(kernels: Callable[..., Any], graphs: Callable[..., Any]) -> None:
+    patch(torch.cuda, "_compile_kernel", kernels, reason=_REASON)
+    patch(torch.cuda.jiterator._JittedFunction, "__call__", kernels, reason=_REASON)
+    patch(torch.cuda.CUDAGraph, "__new__", staticmethod(graphs), reason=_REASON)
+    patch(torch.cuda.graphs, "_graph_pool_handle", graphs, reason=_REASON)
+    if hasattr(torch.accelerator, "Graph"):
+        patch(torch.accelerator.Graph, "__new__", staticmethod(graphs), reason=_REASON)
+
+
+def refuse_cuda_extensions(cpp_extension: ModuleType, refuse: Callable[..., Any]) -> None:
+    """Every build of CUDA sources asks for the toolkit's folder, and then for these flags."""
+    patch(cpp_extension, "_join_cuda_home", refuse, reason=_REASON)
+    patch(cpp_extension, "_get_cuda_arch_flags", refuse, reason=_REASON)
