@@ -19,6 +19,7 @@ lint: $(INSTALLED)
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+	$(BIN)/python .ci/check_cpp.py
 
 bench: $(INSTALLED)
 	$(BIN)/pip install --quiet --no-deps --requirement configs/torchrec.txt
