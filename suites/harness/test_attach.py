@@ -20,10 +20,10 @@ from rankwise.backends import GLOO, NCCL
 from rankwise.devices import leases
 from rankwise.devices.gpus import Gpu
 from rankwise.launch.attached import gpu_plan, meeting, orders
+from rankwise.launch.attached.launched import LaunchedProcess
 from rankwise.launch.attached.relay import Relay
-from rankwise.launch.attached.seat import Seat
 from rankwise.launch.launcher import TooFewGpus
-from rankwise.plugin.attach.agreement import Outlook, find_disagreement
+from rankwise.plugin.attach.agreement import Manifest, find_disagreement
 from rankwise.rank.messages import Layout
 
 IMPORTS = """
@@ -53,7 +53,7 @@ def clean_environment():
     return {**environment, "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
 
 
-def make_host(folder, tests, conftest=""):
+def make_machine(folder, tests, conftest=""):
     folder.mkdir()
     (folder / "pytest.ini").touch()
     (folder / "conftest.py").write_text(textwrap.dedent(conftest))
@@ -61,24 +61,24 @@ def make_host(folder, tests, conftest=""):
     return folder
 
 
-def launch(*hosts):
-    """Each host is (folder, processes, arguments). This stands for torchrun's agents, which
+def launch(*machines):
+    """Each machine is (folder, processes, arguments). This stands for torchrun's agents, which
     would hide each process's own exit code and output."""
     store = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
-    seats = [(host, local) for host in hosts for local in range(host[1])]
+    places = [(machine, local) for machine in machines for local in range(machine[1])]
     processes = []
     try:
-        for rank, ((folder, count, arguments), local) in enumerate(seats):
-            seat = {"RANK": rank, "WORLD_SIZE": len(seats), "LOCAL_RANK": local}
-            seat |= {"LOCAL_WORLD_SIZE": count, "TORCHELASTIC_USE_AGENT_STORE": True}
-            seat |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": store.port}
+        for rank, ((folder, count, arguments), local) in enumerate(places):
+            process = {"RANK": rank, "WORLD_SIZE": len(places), "LOCAL_RANK": local}
+            process |= {"LOCAL_WORLD_SIZE": count, "TORCHELASTIC_USE_AGENT_STORE": True}
+            process |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": store.port}
             command = [sys.executable, "-m", "pytest", "--rank-attach", "--junitxml=junit.xml"]
             with (folder / f"{rank}.log").open("w") as log:
                 processes.append(
                     subprocess.Popen(
                         [*command, *arguments],
                         cwd=folder,
-                        env=clean_environment() | {k: str(v) for k, v in seat.items()},
+                        env=clean_environment() | {k: str(v) for k, v in process.items()},
                         stdout=log,
                         stderr=log,
                     )
@@ -87,9 +87,9 @@ def launch(*hosts):
     finally:
         for process in processes:
             process.kill()
-    outputs = [(host[0] / f"{rank}.log").read_text() for rank, (host, _) in enumerate(seats)]
+    outputs = [(machine[0] / f"{rank}.log").read_text() for rank, (machine, _) in enumerate(places)]
     print(*outputs, sep="\n-----\n")
-    cases = ElementTree.parse(hosts[0][0] / "junit.xml").iter("testcase")
+    cases = ElementTree.parse(machines[0][0] / "junit.xml").iter("testcase")
     named = {case.get("name").partition("[")[0]: case for case in cases if case.get("name")}
     return Ending(codes, outputs, named)
 
@@ -167,8 +167,8 @@ NOTES_THE_EXIT = """
 """
 
 
-def test_two_hosts_give_one_report_and_go_on_after_every_kind_of_fault(tmp_path):
-    first, second = (make_host(tmp_path / name, MIXED, NOTES_THE_EXIT) for name in "ab")
+def test_two_machines_give_one_report_and_go_on_after_every_kind_of_fault(tmp_path):
+    first, second = (make_machine(tmp_path / name, MIXED, NOTES_THE_EXIT) for name in "ab")
     (second / "temp").mkdir()
     (second / "temp" / "kept").touch()
     ending = launch((first, 1, ["--basetemp=temp"]), (second, 2, ["--basetemp=temp"]))
@@ -181,7 +181,7 @@ def test_two_hosts_give_one_report_and_go_on_after_every_kind_of_fault(tmp_path)
         "test_crash": ("crash", "2"),
         "test_deadlock": ("deadlock", "1"),
         "test_timeout": ("timeout", "2"),
-        "test_shared": "passed",  # this machine's hosts do all see the folder of rank 0
+        "test_shared": "passed",  # this machine's machines do all see the folder of rank 0
         "test_ordinary": "passed",
         "test_last": "passed",
     }
@@ -225,25 +225,25 @@ REUSED = """
 """
 
 
-def test_reuse_then_ctrl_c_on_another_host_then_the_printed_command(tmp_path):
-    hosts = [make_host(tmp_path / name, REUSED) for name in "ab"]
-    ending = launch(*((host, 1, ["--rank-reuse"]) for host in hosts))
+def test_reuse_then_ctrl_c_on_another_machine_then_the_printed_command(tmp_path):
+    machines = [make_machine(tmp_path / name, REUSED) for name in "ab"]
+    ending = launch(*((machine, 1, ["--rank-reuse"]) for machine in machines))
 
     assert ending.codes == [2, 2]
     assert list(ending.cases) == ["test_shared", "test_fails", "test_first", "test_reused"]
     assert ending.outcome("test_reused") == "passed"
-    assert "needs a --basetemp that the hosts share, and none was" in ending.text("test_shared")
+    assert "needs a --basetemp that the machines share, and none was" in ending.text("test_shared")
     assert all(re.search("rank 1 on .* got SIGINT", output) for output in ending.outputs)
-    for host in hosts:
+    for machine in machines:
         with pytest.raises(ProcessLookupError):
-            os.kill(int((host / "pid").read_text()), 0)
+            os.kill(int((machine / "pid").read_text()), 0)
 
     # Under torchrun itself, between a test that one node can pass and one that -x must not reach.
     command = shlex.split(re.search("reproduce: (.*)", ending.text("test_fails"))[1])
     command.insert(command.index("pytest") + 1, "test_it.py::test_shared")
     again = subprocess.run(
         [*command, "-x", "test_it.py::test_never"],
-        cwd=hosts[0],
+        cwd=machines[0],
         env=clean_environment(),
         capture_output=True,
         text=True,
@@ -275,11 +275,11 @@ DYING = """
 
 
 def test_a_launched_process_that_dies_fails_its_test_and_ends_the_session(tmp_path):
-    first = make_host(tmp_path / "a", DYING)
+    first = make_machine(tmp_path / "a", DYING)
     # As on a machine of its own, the folder of rank 0 is not there.
     blind = "import os; exists = os.path.exists\n"
     blind += "os.path.exists = lambda path: '/a/temp' not in str(path) and exists(path)"
-    second = make_host(tmp_path / "b", DYING, blind)
+    second = make_machine(tmp_path / "b", DYING, blind)
     ending = launch((first, 1, ["--basetemp=temp"]), (second, 1, ["--basetemp=temp"]))
 
     assert ending.codes == [2, -signal.SIGKILL]
@@ -291,14 +291,14 @@ def test_a_launched_process_that_dies_fails_its_test_and_ends_the_session(tmp_pa
     assert re.search("launched for rank 1 on .* died", ending.outputs[0])
 
 
-def test_hosts_that_collected_different_tests_run_none(tmp_path):
-    first = make_host(tmp_path / "a", "def test_both(): ...\ndef test_here(): ...")
-    second = make_host(tmp_path / "b", "def test_both(): ...\ndef test_there(): ...")
+def test_machines_that_collected_different_tests_run_none(tmp_path):
+    first = make_machine(tmp_path / "a", "def test_both(): ...\ndef test_here(): ...")
+    second = make_machine(tmp_path / "b", "def test_both(): ...\ndef test_there(): ...")
     ending = launch((first, 1, []), (second, 1, []))
 
     assert (ending.codes, ending.cases) == ([4, 4], {})
     for output in ending.outputs:
-        assert "the hosts collected different tests" in output
+        assert "the machines collected different tests" in output
         assert re.search(r"missing for rank 1 on .*:\n +test_it.py::test_here\n", output)
         assert re.search(r"missing for rank 0, .*:\n +test_it.py::test_there\n", output)
 
@@ -316,9 +316,9 @@ def test_hosts_that_collected_different_tests_run_none(tmp_path):
     ],
 )
 def test_a_session_that_cannot_work_is_refused(pytester, monkeypatch, argument, changes, message):
-    seat = dict.fromkeys(("RANK", "LOCAL_RANK", "MASTER_PORT"), "0")
-    seat |= {"WORLD_SIZE": "1", "LOCAL_WORLD_SIZE": "1", "MASTER_ADDR": "127.0.0.1"}
-    for name, value in (seat | changes | {"TORCHELASTIC_USE_AGENT_STORE": "False"}).items():
+    process = dict.fromkeys(("RANK", "LOCAL_RANK", "MASTER_PORT"), "0")
+    process |= {"WORLD_SIZE": "1", "LOCAL_WORLD_SIZE": "1", "MASTER_ADDR": "127.0.0.1"}
+    for name, value in (process | changes | {"TORCHELASTIC_USE_AGENT_STORE": "False"}).items():
         monkeypatch.setenv(name, value)
     pytester.makepyfile("def test_it(): ...")
     result = pytester.runpytest_inprocess("--rank-attach", argument)
@@ -327,14 +327,16 @@ def test_a_session_that_cannot_work_is_refused(pytester, monkeypatch, argument, 
     result.stdout.no_fnmatch_line("*passed*")
 
 
-def seats(*machines):
+def processes(*machines):
     return [
-        Seat(rank, len(machines), machines[:rank].count(m), machines.count(m), ("", 0), m)
+        LaunchedProcess(
+            rank, len(machines), machines[:rank].count(m), machines.count(m), ("", 0), m
+        )
         for rank, m in enumerate(machines)
     ]
 
 
-USUAL = Outlook("", ("--rank-seed=0", "--fast"), frozenset({"t.py::a"}), {}, True)
+USUAL = Manifest("", ("--rank-seed=0", "--fast"), frozenset({"t.py::a"}), {}, True)
 
 
 @pytest.mark.parametrize(
@@ -352,16 +354,16 @@ USUAL = Outlook("", ("--rank-seed=0", "--fast"), frozenset({"t.py::a"}), {}, Tru
         ),
     ],
 )
-def test_a_disagreement_names_the_hosts_and_what_differs(changes, narrowed, message):
+def test_a_disagreement_names_the_machines_and_what_differs(changes, narrowed, message):
     other = USUAL._replace(**changes)
-    outlooks = dict(zip(seats("x", "y", "y"), (USUAL, other, other), strict=True))
-    found = find_disagreement(outlooks, narrowed)
+    manifests = dict(zip(processes("x", "y", "y"), (USUAL, other, other), strict=True))
+    found = find_disagreement(manifests, narrowed)
     assert message in found
     assert bool(found) == bool(message)
 
 
 def test_only_a_caller_with_the_password_is_let_in():
-    store, (first, second) = dist.HashStore(), seats("x", "x")
+    store, (first, second) = dist.HashStore(), processes("x", "x")
     with ThreadPoolExecutor() as pool:
         gathering = pool.submit(meeting.gather, first, store, 60)
         address = "127.0.0.1", int(store.get(meeting.KEY)[:4], 16)
@@ -375,18 +377,18 @@ def test_only_a_caller_with_the_password_is_let_in():
 
 
 def test_a_process_that_never_comes_is_not_waited_for_for_ever():
-    store, (first, second) = dist.HashStore(), seats("x", "x")
+    store, (first, second) = dist.HashStore(), processes("x", "x")
     assert meeting.gather(first, store, 0.05) == {}
     with pytest.raises(meeting.NoMeeting, match="started without --rank-attach"):
         meeting.join(second, store, 0.05)
 
 
-def gpus_of(seat, count):
-    return [Gpu(index, f"{seat.machine}{index}") for index in range(count)]
+def gpus_of(process, count):
+    return [Gpu(index, f"{process.machine}{index}") for index in range(count)]
 
 
 def test_local_rank_picks_the_gpu_and_one_process_leases_for_each_machine():
-    job = seats("y", "y", "x", "x")
+    job = processes("y", "y", "x", "x")
     chosen = gpu_plan.choose_gpus(Layout(4, NCCL, "cuda"), {s: gpus_of(s, 3) for s in job})
     assert [gpu.name for gpu in chosen.values()] == ["y0", "y1", "x0", "x1"]
     assert gpu_plan.leases_for(chosen) == [
@@ -396,12 +398,12 @@ def test_local_rank_picks_the_gpu_and_one_process_leases_for_each_machine():
 
 
 def test_gloo_ranks_share_a_gpu_and_nccl_ranks_never_do():
-    one_each = {seat: gpus_of(seat, 1) for seat in seats("x", "x")}
+    one_each = {process: gpus_of(process, 1) for process in processes("x", "x")}
     shared = gpu_plan.choose_gpus(Layout(2, GLOO, "cuda"), one_each)
     assert gpu_plan.leases_for(shared) == [(0, (Gpu(0, "x0"),))]
     with pytest.raises(TooFewGpus, match=r"needs 2 GPUs on x .* rank 1 can see 1"):
         gpu_plan.choose_gpus(Layout(2, NCCL, "cuda"), one_each)
-    two_nodes = {seat._replace(local_rank=0): gpus for seat, gpus in one_each.items()}
+    two_nodes = {process._replace(local_rank=0): gpus for process, gpus in one_each.items()}
     with pytest.raises(TooFewGpus, match="gives ranks 0 and 1 the same one"):
         gpu_plan.choose_gpus(Layout(2, NCCL, "cuda"), two_nodes)
 
@@ -409,7 +411,7 @@ def test_gloo_ranks_share_a_gpu_and_nccl_ranks_never_do():
 def test_a_relay_waits_for_its_gpus_without_blocking_and_frees_them(tmp_path, monkeypatch):
     monkeypatch.setattr(leases, "DEFAULT_DIRECTORY", tmp_path)
     gpus = (Gpu(0, "x0"), Gpu(1, "x1"))
-    relay, order = Relay(seats("x")[0], agent=None), orders.LeaseGpus(7, gpus, True)
+    relay, order = Relay(processes("x")[0], agent=None), orders.LeaseGpus(7, gpus, True)
     with leases.lease(gpus[1:], 1):
         assert relay.obey(order) is False
     while not relay.obey(order):

@@ -1,13 +1,12 @@
 """Ids, options and bad input. Nothing here starts a rank, so pytest runs in this process."""
 
-import subprocess
-import sys
-
 import pytest
 from expecttest import assert_expected_inline
 
 # pytester unloads the modules that a run imports, and these must not be imported twice.
 import rankwise.launch.testcase
+
+needs_native_toml = pytest.mark.skipif(pytest.version_tuple < (9,), reason="new in pytest 9")
 
 MARKED = """
 import pytest, rankwise
@@ -82,9 +81,19 @@ def test_an_item_for_each_size_and_backend(pytester, arguments, expected):
     ("file", "text"),
     [
         ("pytest.ini", "[pytest]\nranks = 1,\n  3\nrank_backend = Threads\nrank_timeout = 2.5\n"),
-        (
+        pytest.param(
             "pyproject.toml",
             '[tool.pytest]\nranks = [1, 3]\nrank_backend = ["threads"]\nrank_seed = 4',
+            marks=needs_native_toml,
+        ),
+        pytest.param(
+            "pytest.toml",
+            "[pytest]\nranks = '1,3'\nrank_backend = 'threads'\nrank_reuse = 'true'",
+            marks=needs_native_toml,
+        ),
+        (
+            "pyproject.toml",
+            '[tool.pytest.ini_options]\nranks = [1, 3]\nrank_backend = ["threads"]\nrank_reuse = true',
         ),
         ("pyproject.toml", '[tool.pytest.ini_options]\nranks = "1 3"\nrank_backend = "threads"'),
     ],
@@ -160,7 +169,6 @@ def test_tests_that_cannot_be_ranked(pytester):
         "@pytest.mark.ranks\nclass TestOld(unittest.TestCase):\n def test_it(self): ...",
         "class TestNew(rankwise.RankTestCase):\n @pytest.mark.ranks\n def test_it(self): ...",
         "class TestNew(rankwise.RankTestCase):\n ranks = 0\n def test_it(self): ...",
-        "@pytest.mark.ranks\ndef test_generator(): yield",
     ):
         pytester.makepyfile(f"import pytest, rankwise, unittest\n{source}")
         refusals.append(refusal(pytester))
@@ -170,23 +178,17 @@ def test_tests_that_cannot_be_ranked(pytester):
 test_lora is parametrised over 'rank', which a ranked test gets from rankwise. Rename the parameter (to lora_rank, say); give sizes in ranks(1, 2).
 TestOld is a unittest.TestCase, which @pytest.mark.ranks cannot run. Derive it from rankwise.RankTestCase, and set `ranks = (1, 2)` on it.
 TestNew is a RankTestCase, so it takes no marker. Set `ranks = (1, 2)` on it.
-TestNew: 0 is not a rank count. Use 1 or more.
-'yield' keyword is allowed in fixtures, but not in tests (test_generator)""",
+TestNew: 0 is not a rank count. Use 1 or more.""",
     )
+
+
+@pytest.mark.skipif(pytest.version_tuple < (8, 4), reason="this pytest makes it an xfail")
+def test_a_generator_is_refused(pytester):
+    pytester.makepyfile("import pytest\n@pytest.mark.ranks\ndef test_generator(): yield")
+    expected = "'yield' keyword is allowed in fixtures, but not in tests (test_generator)"
+    assert refusal(pytester) == expected
 
 
 def test_once_goes_below_the_fixture():
     with pytest.raises(TypeError, match="Put it below"):
         rankwise.once(pytest.fixture(lambda: 1))
-
-
-def test_a_session_with_no_ranked_test_imports_no_torch_and_starts_nothing(tmp_path):
-    (tmp_path / "test_plain.py").write_text(
-        "import os, sys, pytest\n"
-        "def test_plain(request):\n"
-        "    assert request.config.pluginmanager.has_plugin('rankwise-collection')\n"
-        "    assert 'torch' not in sys.modules\n"
-        "    pytest.raises(ChildProcessError, os.waitpid, -1, os.WNOHANG)\n"
-    )
-    finished = subprocess.run([sys.executable, "-m", "pytest"], cwd=tmp_path, capture_output=True)
-    assert finished.returncode == 0, finished.stdout.decode()

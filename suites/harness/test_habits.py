@@ -105,6 +105,7 @@ def test_a_warning_from_every_rank_is_shown_once_for_each_test(habits):
     assert entry.count("::test_passed_warning_in_the_summary[") == len(BACKENDS)
 
 
+@pytest.mark.skipif(not hasattr(pytest, "Subtests"), reason="this pytest has no subtests")
 @on_each_backend
 def test_a_failed_subtest_is_reported_once_with_its_rank(habits, backend):
     result = habits[f"test_failed_subtest[{backend}-2ranks]"]

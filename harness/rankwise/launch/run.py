@@ -15,8 +15,9 @@ from rankwise.launch.failure import RankFailure
 from rankwise.launch.function_runner import Invocation, Surroundings
 from rankwise.launch.output import Live
 from rankwise.launch.own_template import own_template
+from rankwise.launch.plan import Plan, plans_for
 from rankwise.launch.supervisor import Audience
-from rankwise.rank.messages import Job, Layout
+from rankwise.rank.messages import Job
 from rankwise.rank.snapshots import Snapshot
 from rankwise.verdict.events import PhaseEnded
 
@@ -43,32 +44,29 @@ def run(
         raise TypeError(f"{fn!r} cannot be called. Pass the function, then its arguments.")
     if not isinstance(seed, int):
         raise settings.SettingError(f"{seed!r} is not a seed. Use a whole number.")
-    chosen = settings.read_backend(backend)
-    request = settings.read_request([ranks], {"device": device, "check": check})
-    layout = Layout(request.sizes[0], chosen, settings.resolve_device(request.device, chosen))
-    ends = call_on_ranks(fn, args, layout, settings.read_timeout(timeout), seed, check)
+    arguments = {"backend": [backend], "device": device, "timeout": timeout, "check": check}
+    (plan,) = plans_for(settings.read_request([ranks], arguments))
+    ends = call_on_ranks(fn, args, plan, seed)
     return [pickle.loads(end.payload) for end in ends if isinstance(end.payload, bytes)]
 
 
 def call_on_ranks(
     fn: Callable[..., object],
     args: tuple[object, ...],
-    layout: Layout,
-    timeout: float,
-    seed: int,
-    check: bool,
+    plan: Plan,
+    seed: int = 0,
     case: type | None = None,
 ) -> list[PhaseEnded]:
     """How each rank's call ended, if no rank is at fault. `case` is the class, if `fn` runs one."""
     __tracebackhide__ = True
-    settings.check_limit(layout.size, layout.backend)
+    settings.check_limit(plan.size, plan.backend)
     fix = "Make that object inside the function instead."
     pickled = pickling.dumps((fn, args), "the function or an argument", fix)
     surroundings = _surroundings_of(case or fn)
     job = Job(Invocation(surroundings, pickled), seed)
     with own_template() as template:
-        crew = template.start_crew(layout, surroundings)
-        attempt = Attempt(crew, job, timeout, check, Audience(Live()))
+        crew = template.start_crew(plan.layout, surroundings)
+        attempt = Attempt(crew, job, plan.timeout, plan.check, Audience(Live()))
         try:
             # A plain function has no teardown to wait for.
             outcome = attempt.finish() if case else attempt.await_ruling()
@@ -77,12 +75,12 @@ def call_on_ranks(
         attempt.output.take()
         template.mention_slow_start()
     seen = [remark for _, remark in attempt.take_remarks() if isinstance(remark, Snapshot)]
-    complaints = [snapshots.keep(snapshot, f"at {layout.size} ranks") for snapshot in seen]
+    complaints = [snapshots.keep(snapshot, f"at {plan.size} ranks") for snapshot in seen]
     verdict = outcome.verdict
     if verdict:
         raise RankFailure(str(verdict), verdict.kind, verdict.blamed)
     for complaint in filter(None, complaints):
-        raise RankFailure(f"error: {complaint}", "error", range(layout.size))
+        raise RankFailure(f"error: {complaint}", "error", range(plan.size))
     return list(outcome.ends_of("call").values())
 
 

@@ -1,13 +1,16 @@
 """Checks how a test asks to be run. The marker, `RankTestCase` and `run` share these rules."""
 
 import math
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, fields
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from functools import partial
 from numbers import Integral, Real
+from typing import Any
 
 from rankwise.backends import BACKENDS, Backend
 
 DEVICES = ("cpu", "sim", "cuda")
+DEFAULT_SIZE = 2
 DEFAULT_TIMEOUT = 300.0
 MOST_PROCESSES = 64
 MOST_THREADS = 4096
@@ -19,34 +22,37 @@ class SettingError(ValueError):
 
 @dataclass(frozen=True)
 class RankRequest:
-    """The marker's arguments, checked. None leaves the choice to the run's options."""
+    """What a test asks for, checked. What it leaves out is up to the session's options."""
 
-    sizes: tuple[int, ...] = (2,)
-    backend: tuple[Backend, ...] | None = None
-    device: str | None = None
-    timeout: float | None = None
-    only: bool = False
-    check: bool = True
+    sizes: tuple[int, ...]
+    arguments: Mapping[str, Any]  # those of `ARGUMENTS` that were given
 
+    @property
+    def backends(self) -> tuple[Backend, ...] | None:
+        return self.arguments.get("backend")
 
-KEYWORDS = tuple(field.name for field in fields(RankRequest) if field.name != "sizes")
+    @property
+    def device(self) -> str | None:
+        return self.arguments.get("device")
+
+    @property
+    def only(self) -> bool:
+        return bool(self.arguments.get("only"))
 
 
 def read_request(sizes: Iterable[object], keywords: Mapping[str, object]) -> RankRequest:
-    if unknown := [name for name in keywords if name not in KEYWORDS]:
-        raise SettingError(
-            f"there is no keyword {unknown[0]!r}. Give rank counts by position, as in ranks(1, 2), "
-            f"and any of {', '.join(KEYWORDS)} by name."
-        )
-    backend, device, timeout = (keywords.get(name) for name in ("backend", "device", "timeout"))
-    return RankRequest(
-        tuple(dict.fromkeys(map(read_size, sizes))) or (2,),
-        None if backend is None else read_backends(backend),
-        None if device is None else read_name(device, "device", (*DEVICES, "accelerator")),
-        None if timeout is None else read_timeout(timeout),
-        read_flag(keywords.get("only", False), "only"),
-        read_flag(keywords.get("check", True), "check"),
-    )
+    """A keyword that is None counts as not given."""
+    for name in keywords:
+        if name not in ARGUMENTS:
+            raise SettingError(
+                f"there is no keyword {name!r}. Give rank counts by position, as in ranks(1, 2), "
+                f"and any of {', '.join(ARGUMENTS)} by name."
+            )
+    distinct_sizes = tuple(dict.fromkeys(map(read_size, sizes)))
+    arguments = {
+        name: ARGUMENTS[name](value) for name, value in keywords.items() if value is not None
+    }
+    return RankRequest(distinct_sizes or (DEFAULT_SIZE,), arguments)
 
 
 def read_size(size: object) -> int:
@@ -97,6 +103,16 @@ def read_flag(value: object, name: str) -> bool:
     raise SettingError(f"{name}={value!r} is not a switch. Use True or False.")
 
 
+# The marker's keywords, which are also the settings of a `RankTestCase`, and how each is checked.
+ARGUMENTS: Mapping[str, Callable[[Any], object]] = {
+    "backend": read_backends,
+    "device": partial(read_name, what="device", choices=(*DEVICES, "accelerator")),
+    "timeout": read_timeout,
+    "only": partial(read_flag, name="only"),
+    "check": partial(read_flag, name="check"),
+}
+
+
 def check_limit(
     size: int, backend: Backend, processes: int = MOST_PROCESSES, threads: int = MOST_THREADS
 ) -> None:
@@ -112,12 +128,12 @@ def check_limit(
         )
 
 
-def resolve_device(wish: str | None, backend: Backend, option: str | None = None) -> str:
-    """The device of a test that asks for `wish`, in a run whose `--rank-device` is `option`."""
+def resolve_device(asked: str | None, backend: Backend, option: str | None = None) -> str:
+    """A test's device, from what it asked for, in a session whose `--rank-device` is `option`."""
     usual = option or ("cuda" if backend.needs_own_gpus else "cpu")
-    if wish == "accelerator":
+    if asked == "accelerator":
         return "cuda" if usual == "cuda" else "sim"
-    return wish or usual
+    return asked or usual
 
 
 def _either(names: tuple[str, ...]) -> str:

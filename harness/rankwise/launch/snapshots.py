@@ -15,10 +15,13 @@ from rankwise.rank.snapshots import Snapshot
 from rankwise.verdict.text import blocks, fold, minority
 from rankwise.verdict.verdicts import Verdict
 
+Place = tuple[str, int, str]  # a snapshot's file, line and expected text
+_ADVICE = "  It was not rewritten. Give each text a snapshot of its own."
+
 
 def ranks_disagree(seen: Iterable[tuple[int, Snapshot]]) -> Verdict | None:
     """The verdict on a test whose ranks gave one snapshot different texts."""
-    places: dict[tuple[str, int, str], list[tuple[int, str]]] = {}
+    places: dict[Place, list[tuple[int, str]]] = {}
     for rank, snapshot in seen:
         places.setdefault(snapshot[:3], []).append((rank, snapshot.actual))
     for (file, line, _), texts in places.items():
@@ -26,14 +29,15 @@ def ranks_disagree(seen: Iterable[tuple[int, Snapshot]]) -> Verdict | None:
         if len(groups) > 1:
             blamed = minority(groups.values())
             cause = f"the snapshot at {os.path.basename(file)}:{line} has more than one text"
-            advice = "  It was not rewritten. Give each text a snapshot of its own."
-            return Verdict("error", blamed, "call", cause, f"{blocks(groups)}\n\n{advice}")
+            return Verdict("error", blamed, "call", cause, f"{blocks(groups)}\n\n{_ADVICE}")
     return None
 
 
 class Book:
+    """The snapshots that were met, kept until all of them can be rewritten at once."""
+
     def __init__(self) -> None:
-        self._texts: dict[tuple[str, int, str], dict[str, str]] = {}  # each text, and who gave it
+        self._texts: dict[Place, dict[str, str]] = {}  # each text, and who gave it
 
     def add(self, snapshot: Snapshot, source: str) -> str:
         """Returns a complaint if someone else has given this snapshot another text."""
@@ -44,7 +48,7 @@ class Book:
         shown = "\n".join(f"  {who}:\n    {text!r}" for text, who in texts.items())
         return (
             f"the snapshot at {os.path.basename(snapshot.file)}:{snapshot.line} has more than one "
-            f"text\n\n{shown}\n\n  It was not rewritten. Give each text a snapshot of its own."
+            f"text\n\n{shown}\n\n{_ADVICE}"
         )
 
     def write(self) -> tuple[int, list[str]]:
@@ -54,18 +58,28 @@ class Book:
             if len(texts) == 1 and place[2] not in texts:
                 by_file.setdefault(place[0], []).append(Snapshot(*place, next(iter(texts))))
         self._texts.clear()
-        complaints = [c for file, each in by_file.items() for c in _rewrite(Path(file), each)]
-        return sum(map(len, by_file.values())) - len(complaints), complaints
+        count, complaints = 0, []
+        for file, snapshots in by_file.items():
+            count += len(snapshots)
+            complaints += _rewrite(Path(file), snapshots)
+        return count - len(complaints), complaints
 
 
-# Set by the pytest plugin, whose session then writes the snapshots that `run` meets too.
-keeper: Callable[[Snapshot], None] | None = None
+# The pytest sessions that write snapshots, those that `run` meets included. The last one does.
+_keepers: list[Callable[[Snapshot], None]] = []
+
+
+def hand_over_to(keeper: Callable[[Snapshot], None]) -> Callable[[], None]:
+    """Pass every snapshot to `keeper`, until the function that this returns is called."""
+    _keepers.append(keeper)
+    return lambda: _keepers.remove(keeper)
 
 
 def keep(snapshot: Snapshot, source: str) -> str:
-    if keeper is None:
+    """Note a snapshot to be rewritten. Returns a complaint if it already has another text."""
+    if not _keepers:
         return _book_of_this_process().add(snapshot, source)
-    keeper(snapshot)
+    _keepers[-1](snapshot)
     return ""
 
 
@@ -86,7 +100,8 @@ def _rewrite(path: Path, snapshots: list[Snapshot]) -> list[str]:
         return [f"{path}:{snapshot.line}: {error}" for snapshot in snapshots]
     complaints, edits = [], {}
     for snapshot in snapshots:
-        if literal := _find_literal(calls, snapshot):
+        literal = _find_literal(calls, snapshot)
+        if literal:
             edits[literal.lineno, literal.col_offset] = literal, snapshot.actual
         else:
             complaints.append(
@@ -106,25 +121,35 @@ def _rewrite(path: Path, snapshots: list[Snapshot]) -> list[str]:
 
 
 def _find_literal(calls: list[ast.Call], snapshot: Snapshot) -> ast.Constant | None:
-    around = [call for call in calls if call.lineno <= snapshot.line <= (call.end_lineno or 0)]
-    literals = [
-        (call.lineno == snapshot.line or call.func.end_lineno == snapshot.line, argument)
-        for call in around
-        for argument in (*call.args, *(keyword.value for keyword in call.keywords))
-        if isinstance(argument, ast.Constant) and argument.value == snapshot.expected
-    ]
+    candidates = []
+    for call in calls:
+        if not call.lineno <= snapshot.line <= (call.end_lineno or 0):
+            continue
+        starts_there = snapshot.line in (call.lineno, call.func.end_lineno)
+        for argument in (*call.args, *(keyword.value for keyword in call.keywords)):
+            if isinstance(argument, ast.Constant) and argument.value == snapshot.expected:
+                candidates.append(((starts_there, argument.lineno, argument.col_offset), argument))
+    if not candidates:
+        return None
     # The expected text is the last argument, so it follows any equal literal in the others.
-    ranked = sorted(literals, key=lambda pair: (pair[0], pair[1].lineno, pair[1].col_offset))
-    return ranked[-1][1] if ranked else None
+    _, literal = max(candidates, key=lambda candidate: candidate[0])
+    return literal
 
 
 def _literal(text: str) -> str:
-    escaped = "".join(
-        c if c == "\n" or (c.isprintable() and c != "\\") else repr(c)[1:-1] for c in text
-    )
-    body, quotes = escaped.rstrip('"'), len(escaped) - len(escaped.rstrip('"'))
-    body = body.replace('"""', r"\"\"\"") + r"\"" * quotes
-    return '"""' + "\\\n" * ("\n" in text) + body + '"""'
+    """Source code for the text, in triple quotes."""
+    escaped = "".join(map(_escape, text))
+    body = escaped.rstrip('"')
+    closing_quotes = len(escaped) - len(body)
+    body = body.replace('"""', r"\"\"\"") + r"\"" * closing_quotes
+    opening = '"""\\\n' if "\n" in text else '"""'
+    return opening + body + '"""'
+
+
+def _escape(character: str) -> str:
+    if character == "\n" or (character.isprintable() and character != "\\"):
+        return character
+    return repr(character)[1:-1]
 
 
 def _replace_whole(path: Path, data: bytes) -> None:

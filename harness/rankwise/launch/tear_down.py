@@ -1,4 +1,4 @@
-"""Parts a unittest test from its `tearDown` and clean-ups, which unittest runs in one go.
+"""Separates a unittest test from its `tearDown` and clean-ups, which unittest runs in one go.
 
 A rank that has failed or skipped must say so before it tears down. Else a barrier in `tearDown`
 meets the calls of ranks that are still in the test, and a mismatch buries the real cause.
@@ -6,8 +6,10 @@ meets the calls of ranks that are still in the test, and a mismatch buries the r
 
 import unittest
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
+
+from rankwise.patching import patch
 
 __unittest = True  # unittest and pytest leave this module's frames out of tracebacks
 
@@ -18,59 +20,71 @@ def nothing() -> None:
 
 @contextmanager
 def standing_in(case: unittest.TestCase, parts: Mapping[str, object]) -> Iterator[None]:
-    own = {name: vars(case)[name] for name in parts if name in vars(case)}
-    vars(case).update(parts)
-    try:
+    """Replace these methods of one instance, for one run."""
+    with ExitStack() as stack:
+        for name, part in parts.items():
+            change = patch(case, name, part, reason="unittest runs a test's parts in one go")
+            stack.callback(change.undo)
         yield
-    finally:
-        for name in parts:
-            vars(case).pop(name, None)
-        vars(case).update(own)
 
 
 def postpone(case: unittest.TestCase) -> Callable[[], None]:
     """Make the case's next run stop short of tearing down. Returns what runs the rest."""
-    started, clean_up = False, case.doCleanups
+    clean_up = case.doCleanups
+    postponed = False
 
-    def run(result: Any = None) -> Any:
-        del case.run
+    def postpone_clean_ups() -> None:
+        """Not called sooner, as a test may call `doCleanups` itself."""
+        nonlocal postponed
+        postponed = True
+        patch(case, "doCleanups", nothing, reason="the clean-ups run after the rank has reported")
+
+    def run_once(result: unittest.TestResult | None = None) -> unittest.TestResult | None:
+        replacement.undo()
         set_up, tear_down = case.setUp, case.tearDown
 
-        # Not sooner: a test may call `doCleanups` itself.
-        def keep_clean_ups() -> None:
-            nonlocal started
-            started, vars(case)["doCleanups"] = True, nothing
-
-        def set_up_or_keep() -> None:
+        def set_up_or_postpone() -> None:
             try:
                 set_up()
             except BaseException:
-                keep_clean_ups()
+                postpone_clean_ups()
                 raise
 
-        def keep_tear_down() -> None:
+        def postpone_tear_down() -> None:
             case.addCleanup(tear_down)  # the last that is added runs first
-            keep_clean_ups()
+            postpone_clean_ups()
 
-        parts = {"setUp": set_up_or_keep, "tearDown": keep_tear_down, "doCleanups": clean_up}
+        # `doCleanups` is named so that it is restored.
+        parts = {
+            "setUp": set_up_or_postpone,
+            "tearDown": postpone_tear_down,
+            "doCleanups": clean_up,
+        }
         with standing_in(case, parts):
             return case.run(result)
 
     def run_the_rest() -> None:
-        if not started:
+        if not postponed:
             return
-        errors, name = _Errors(), case._testMethodName
-        skipped = dict.fromkeys(("setUp", name, "tearDown"), nothing)
-        with standing_in(case, {**skipped, "doCleanups": clean_up}):
+        errors = _Errors()
+        done = dict.fromkeys(("setUp", method_name(case), "tearDown"), nothing)
+        with standing_in(case, {**done, "doCleanups": clean_up}):
             unittest.TestCase.run(case, errors)
         if errors.raised:
             raise errors.raised[0]
 
-    vars(case)["run"] = run
+    replacement = patch(case, "run", run_once, reason="a rank reports before it tears down")
     return run_the_rest
 
 
+def method_name(case: unittest.TestCase) -> str:
+    """unittest documents no way to ask, and `id` may be overridden."""
+    return case._testMethodName
+
+
 class _Errors(unittest.TestResult):
+    """Keeps the exceptions of a run, to be raised again."""
+
     def __init__(self) -> None:
         super().__init__()
         self.raised: list[BaseException] = []

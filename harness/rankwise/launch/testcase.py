@@ -10,31 +10,32 @@ from typing import TYPE_CHECKING, Any
 
 import expecttest
 
-from rankwise.backends import DEFAULT_BACKEND, Backend
 from rankwise.launch import settings
 from rankwise.launch.failure import RankFailure
 from rankwise.launch.function_runner import Ending, refuse_unrun
 from rankwise.launch.launcher import TooFewGpus
+from rankwise.launch.notes import add_note
+from rankwise.launch.plan import Plan, plans_for
 from rankwise.launch.run import call_on_ranks
-from rankwise.launch.tear_down import nothing, postpone, standing_in
+from rankwise.launch.tear_down import method_name, nothing, postpone, standing_in
 from rankwise.rank import context
 from rankwise.rank.frames import describe
-from rankwise.rank.messages import Layout
 from rankwise.verdict.events import PhaseEnded
 
 if TYPE_CHECKING:
     import torch
 
 __unittest = True  # unittest and pytest leave this module's frames out of tracebacks
+_GUARDED = "_rankwise_in_ranks_only"
 
 
 class _WorldSize:
     """`self.world_size`: the real one in a rank, and outside, what a ported class declares."""
 
-    def __init__(self, declared: Any = None) -> None:
+    def __init__(self, declared: object = None) -> None:
         self.declared = declared
 
-    def __get__(self, instance: object, owner: type) -> Any:
+    def __get__(self, instance: object, owner: type) -> object:
         if context.running is not None:
             return context.running.layout.size
         if isinstance(self.declared, property):
@@ -67,7 +68,7 @@ class RankTestCase(expecttest.TestCase):
             type.__setattr__(cls, "world_size", _WorldSize(declared))
         for name in ("setUpClass", "tearDownClass"):
             method = inspect.getattr_static(cls, name)
-            if isinstance(method, classmethod) and not hasattr(method.__func__, "_in_ranks_only"):
+            if isinstance(method, classmethod) and not hasattr(method.__func__, _GUARDED):
                 setattr(cls, name, classmethod(_in_ranks_only(method.__func__)))
 
     @property
@@ -78,41 +79,51 @@ class RankTestCase(expecttest.TestCase):
     def rank_device(self) -> "torch.device":
         return context.this_rank("self.rank_device").device
 
-    def run(self, result: Any = None) -> Any:
-        name = self._testMethodName
+    def run(self, result: unittest.TestResult | None = None) -> unittest.TestResult | None:
+        name = method_name(self)
         method = getattr(self, name)
         if context.running is not None:
             setattr(self, name, _refusing_to_pass_unrun(method))
             return super().run(result)
 
         # unittest does the bookkeeping, skip decorators included, around a stand-in for the test.
-        @functools.wraps(inspect.unwrap(method), updated=())
         def on_ranks() -> None:
             _run_under_unittest(self, name, _expects_failure(self, method))
 
-        vars(on_ranks).update(getattr(method, "__dict__", {}))
+        functools.update_wrapper(on_ranks, inspect.unwrap(method), updated=())
+        functools.update_wrapper(on_ranks, method, assigned=())  # the marks of skip decorators
         with standing_in(self, {name: on_ranks, "setUp": nothing, "tearDown": nothing}):
             return super().run(result)
 
 
 def request_of(cls: type[RankTestCase]) -> settings.RankRequest:
-    """The class's attributes, checked. Of `ranks` and `world_size`, the nearer one counts."""
-    sizes: Any = None
-    for base in cls.__mro__:
-        if sizes is None:
-            sizes = vars(base).get("ranks")
-        if sizes is None and getattr(vars(base).get("world_size"), "declared", None) is not None:
-            sizes = vars(base)["world_size"].__get__(cls("runTest"), cls)
-    if not isinstance(sizes, list | tuple | range):
-        sizes = [] if sizes is None else [sizes]
+    """The class's attributes, checked."""
     instance = cls("runTest")
-    return settings.read_request(sizes, {key: _setting(instance, key) for key in settings.KEYWORDS})
+    keywords = {name: _setting(instance, name) for name in settings.ARGUMENTS}
+    sizes = _declared_sizes(instance)
+    if sizes is None:
+        return settings.read_request([], keywords)
+    if isinstance(sizes, list | tuple | range):
+        return settings.read_request(sizes, keywords)
+    return settings.read_request([sizes], keywords)
+
+
+def _declared_sizes(case: RankTestCase) -> object:
+    """`ranks` or `world_size`, whichever is set in the nearer class."""
+    for base in type(case).__mro__:
+        ranks, world_size = vars(base).get("ranks"), vars(base).get("world_size")
+        if ranks is not None:
+            return ranks
+        if isinstance(world_size, _WorldSize) and world_size.declared is not None:
+            return world_size.__get__(case, type(case))
+    return None
 
 
 def _setting(case: RankTestCase, name: str) -> object:
     """A ported class may use the name for a helper, or for a property that needs its rank."""
     with suppress(context.OutsideRanks):
-        if not inspect.isroutine(value := getattr(case, name)):
+        value = getattr(case, name)
+        if not inspect.isroutine(value):
             return value
     return getattr(RankTestCase, name)
 
@@ -123,7 +134,7 @@ def _in_ranks_only(method: Callable[[type], None]) -> Callable[[type], None]:
         if context.running is not None:
             method(cls)
 
-    vars(guarded)["_in_ranks_only"] = True
+    setattr(guarded, _GUARDED, True)
     return guarded
 
 
@@ -140,49 +151,47 @@ def _expects_failure(case: unittest.TestCase, method: object) -> bool:
 
 
 def _run_under_unittest(case: RankTestCase, name: str, expecting_failure: bool) -> None:
+    plans = plans_for(request_of(type(case)))
+    if len(plans) > 1 and not expecting_failure:
+        for plan in plans:
+            with case.subTest(plan.id):
+                _run_plan(case, name, plan, expecting_failure)
+        return
+    # A failure is expected of every plan. As subtests, one's failure would excuse the others.
+    *earlier, last = plans
+    for plan in earlier:
+        with suppress(case.failureException):
+            _run_plan(case, name, plan, expecting_failure)
+            return
+    _run_plan(case, name, last, expecting_failure)
+
+
+def _run_plan(case: RankTestCase, name: str, plan: Plan, expecting_failure: bool) -> None:
     cls = type(case)
-    request = request_of(cls)
-    timeout = request.timeout or settings.DEFAULT_TIMEOUT
-
-    def run_at(backend: Backend, size: int) -> None:
-        layout = Layout(size, backend, settings.resolve_device(request.device, backend))
-        try:
-            ends = call_on_ranks(
-                _run_in_rank, (cls, name), layout, timeout, 0, request.check, case=cls
-            )
-        except TooFewGpus as error:
-            raise unittest.SkipTest(str(error)) from None
-        except RankFailure as failure:
-            if expecting_failure and failure.kind != "error":
-                case.addCleanup(case.fail, str(failure))  # only an error can be expected
-            raise case.failureException(str(failure)) from None
-        for end in ends:
-            if end.outcome == "skipped":
-                raise unittest.SkipTest(end.summary)
-
-    backends = request.backend or [DEFAULT_BACKEND]
-    layouts = [(backend, size) for backend in backends for size in request.sizes]
-    if expecting_failure:  # at every size: a subtest's failure would excuse the others
-        for backend, size in layouts[:-1]:
-            with suppress(case.failureException):
-                return run_at(backend, size)
-    if expecting_failure or len(layouts) == 1:
-        return run_at(*layouts[-1])
-    for backend, size in layouts:
-        with case.subTest(f"{backend}-{size}ranks"):
-            run_at(backend, size)
-    return None
+    try:
+        ends = call_on_ranks(_run_in_rank, (cls, name), plan, case=cls)
+    except TooFewGpus as error:
+        raise unittest.SkipTest(str(error)) from None
+    except RankFailure as failure:
+        if expecting_failure and failure.kind != "error":
+            case.addCleanup(case.fail, str(failure))  # only an error can be expected
+        raise case.failureException(str(failure)) from None
+    for end in ends:
+        if end.outcome == "skipped":
+            raise unittest.SkipTest(end.summary)
 
 
 class _FirstProblem(unittest.TestResult):
+    """In a rank: reports the test's first failure or skip, and only then tears it down."""
+
     def __init__(self, tear_down: Callable[[], None]) -> None:
         super().__init__()
         self.end: PhaseEnded | None = None
         self._tear_down = tear_down
 
     def stopTest(self, test: unittest.TestCase) -> None:
-        if end := self.end:
-            self.end = None
+        end, self.end = self.end, None
+        if end:
             context.this_rank("a RankTestCase").end_phase(end)
         try:
             self._tear_down()
@@ -197,7 +206,7 @@ class _FirstProblem(unittest.TestResult):
 
     def addSubTest(self, test: unittest.TestCase, subtest: unittest.TestCase, err: Any) -> None:
         if err is not None:
-            err[1].add_note(f"in {subtest}")
+            add_note(err[1], f"in {subtest}")
             self.addError(test, err)
 
     def addSkip(self, test: unittest.TestCase, reason: str) -> None:
@@ -206,7 +215,8 @@ class _FirstProblem(unittest.TestResult):
 
 
 def _run_in_rank(cls: type[RankTestCase], name: str) -> None:
-    result = _FirstProblem(postpone(case := cls(name)))
+    case = cls(name)
+    result = _FirstProblem(postpone(case))
     unittest.TestSuite([case]).run(result)
     if result.end:
         raise Ending(result.end)

@@ -1,6 +1,7 @@
 """The pytest plugin: the only layer that imports pytest.
 
 Every session loads this module, so whatever only ranked tests need is imported when one is found.
+`pytest_process/` and `rank_process/` hold what runs on one side alone.
 """
 
 import os
@@ -8,9 +9,12 @@ from collections.abc import Generator
 
 import pytest
 
+from rankwise.launch.settings import ARGUMENTS
 from rankwise.plugin import collection, options
+from rankwise.plugin.planning import plan_of
 from rankwise.plugin.pytest_process.summary import Summary
 from rankwise.plugin.rank_process import fixtures
+from rankwise.support import Unsupported, relying_on
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -20,10 +24,11 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 def pytest_configure(config: pytest.Config) -> None:
     config.addinivalue_line(
         "markers",
-        "ranks(*sizes, backend=None, device=None, timeout=None, only=False, check=True): "
+        f"ranks(*sizes, {'=..., '.join(ARGUMENTS)}=...): "
         "run the test on this many torch.distributed ranks, once for each size and backend.",
     )
-    chosen = config.stash[options.KEY] = options.read(config)
+    chosen = options.read(config)
+    config.stash[options.KEY] = chosen
     if chosen.device == "cuda" or any(each.needs_own_gpus for each in chosen.default_backends):
         # Else a `skipif(not torch.cuda.is_available())` starts CUDA, and nothing can be forked.
         os.environ.setdefault("PYTORCH_NVML_BASED_CUDA_CHECK", "1")
@@ -31,24 +36,41 @@ def pytest_configure(config: pytest.Config) -> None:
     config.pluginmanager.register(fixtures, "rankwise-fixtures")
     config.pluginmanager.register(Summary(), "rankwise-summary")
     if chosen.adopt:
-        config.pluginmanager.import_plugin("rankwise.plugin.adopt")
+        _load(config, "rankwise.plugin.adopt", "--rank-adopt")
     if chosen.attach:
-        config.pluginmanager.import_plugin("rankwise.plugin.attach")
+        _load(config, "rankwise.plugin.attach", "--rank-attach")
     if os.environ.get("EXPECTTEST_ACCEPT"):
         from rankwise.plugin.pytest_process.accepting import Accepting
 
         config.pluginmanager.register(Accepting(config), "rankwise-accepting")
 
 
+def _load(config: pytest.Config, plugin: str, feature: str) -> None:
+    try:
+        with relying_on("pytest", feature):
+            config.pluginmanager.import_plugin(plugin)
+    except Unsupported as error:
+        raise pytest.UsageError(str(error)) from None
+
+
 @pytest.hookimpl(wrapper=True)
 def pytest_runtestloop(session: pytest.Session) -> Generator[None, object, object]:
     config = session.config
-    taken_over = config.stash[options.KEY].attach or config.pluginmanager.has_plugin(
-        "rankwise-clean"
-    )
-    if taken_over or config.option.collectonly or not any(map(collection.plan_of, session.items)):
+    # An attached session and a clean interpreter each have a loop of their own.
+    if config.stash[options.KEY].attach or config.pluginmanager.has_plugin("rankwise-clean"):
         return (yield)
-    from rankwise.plugin.pytest_process.session import RankedSession
+    ranked = next(filter(plan_of, session.items), None)
+    if ranked is None or config.option.collectonly:
+        return (yield)
+    try:
+        with relying_on("pytest", "ranked tests"):
+            from rankwise.plugin import pytest_internals
 
+            pytest_internals.require(ranked)
+        with relying_on("torch", "ranked tests"):
+            from rankwise.plugin.pytest_process.session import RankedSession
+    except Unsupported as error:
+        config.stash[collection.UNSUPPORTED] = str(error)
+        return (yield)
     with RankedSession(session):
         return (yield)

@@ -10,7 +10,7 @@ from rankwise.launch import pickling
 from rankwise.plugin import pytest_internals
 
 Function = TypeVar("Function", bound=Callable[..., Any])
-Key = tuple[str, str]  # where it is defined, and its name
+Key = tuple[str, str]  # where a fixture is defined, and its name
 
 _MARK = "_rankwise_once"
 
@@ -29,11 +29,11 @@ def once(fixture: Function) -> Function:
     return fixture
 
 
-def is_once(definition: pytest.FixtureDef[Any]) -> bool:
+def is_once(definition: pytest_internals.FixtureDef[Any]) -> bool:
     return getattr(definition.func, _MARK, False) is True
 
 
-def key_of(definition: pytest.FixtureDef[Any]) -> Key:
+def key_of(definition: pytest_internals.FixtureDef[Any]) -> Key:
     return definition.baseid, definition.argname
 
 
@@ -61,7 +61,10 @@ def refuse_unforeseen(name: str) -> NoReturn:
 
 
 class _Unsendable:
-    """Fails only where it is used: a value that only another `once` fixture needs never travels."""
+    """Stands for a value that cannot be pickled, and fails the rank that unpickles it.
+
+    A value that only another `once` fixture needs is never unpickled, so it may be anything.
+    """
 
     def __init__(self, problem: str) -> None:
         self._problem = problem

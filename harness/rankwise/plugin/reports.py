@@ -37,7 +37,8 @@ def brief(report: pytest.TestReport) -> str:
     longrepr = report.longrepr
     if isinstance(longrepr, tuple):
         return longrepr[2].removeprefix("Skipped: ")
-    if missing_fixture := getattr(longrepr, "errorstring", None):
+    missing_fixture = getattr(longrepr, "errorstring", None)
+    if missing_fixture:
         return str(missing_fixture)
     crash = getattr(longrepr, "reprcrash", None)
     return str(crash.message if crash else longrepr or "")
@@ -46,7 +47,8 @@ def brief(report: pytest.TestReport) -> str:
 def describe_failure(item: pytest.Item, verdict: Verdict, closing: str) -> Packed:
     """A `longrepr`, serialised: for an error, the blamed rank's own, with the cause above it."""
     lead = unpack(verdict.lead.payload) if verdict.lead else None
-    if lead and isinstance(longrepr := lead["longrepr"], dict) and longrepr["reprcrash"]:
+    longrepr = lead["longrepr"] if lead else None
+    if isinstance(longrepr, dict) and longrepr["reprcrash"]:
         name_ranks_in(longrepr, name_ranks(verdict.blamed), verdict.headline)
         longrepr["sections"] = [
             *longrepr["sections"],
@@ -67,21 +69,27 @@ def describe_failure(item: pytest.Item, verdict: Verdict, closing: str) -> Packe
 
 
 def name_ranks_in(longrepr: Packed, ranks: str, headline: str) -> None:
-    chain = longrepr["chain"] or [(longrepr["reprtraceback"], longrepr["reprcrash"], None)]
-    chain[0][0]["reprentries"].insert(0, _text_entry(headline))
-    for crash in {id(c): c for c in (chain[-1][1], longrepr["reprcrash"]) if c}.values():
-        crash["message"] = f"{ranks}: {crash['message']}"
+    """Put the headline above a serialised traceback, and the ranks before its one-line summary."""
+    crash = longrepr["reprcrash"]
+    chain = longrepr["chain"] or [(longrepr["reprtraceback"], crash, None)]
+    first_traceback, last_crash = chain[0][0], chain[-1][1]
+    first_traceback["reprentries"].insert(0, _text_entry(headline))
+    for each in [crash] if last_crash is crash else [crash, last_crash]:
+        if each:
+            each["message"] = f"{ranks}: {each['message']}"
 
 
 def _text_entry(text: str) -> Packed:
     return {"type": "ReprEntryNative", "data": {"lines": [text + "\n"]}}
 
 
-def _plain(value: Any) -> Any:
+def _plain(value: object) -> object:
     if value is None or type(value) in (bool, int, float, bytes):
         return value
     if isinstance(value, dict):
         return {_plain(key): _plain(each) for key, each in value.items()}
-    if isinstance(value, list | tuple):
-        return (list if isinstance(value, list) else tuple)(map(_plain, value))
+    if isinstance(value, list):
+        return list(map(_plain, value))
+    if isinstance(value, tuple):
+        return tuple(map(_plain, value))
     return str(value).encode(errors="backslashreplace").decode()

@@ -11,8 +11,12 @@ Address = tuple[str, ...]
 
 def address_of(item: pytest.Item) -> Address:
     """Finds the item in any process that collected its file, whatever else that collected."""
-    inside = (n for n in item.listchain() if not isinstance(n, pytest.Directory | pytest.Session))
-    return str(item.path), *(node.name for node in inside if not isinstance(node, pytest.File))
+    names: list[str] = []
+    for node in reversed(item.listchain()):
+        if isinstance(node, pytest.File | pytest.Session):
+            break
+        names.insert(0, node.name)
+    return str(item.path), *names
 
 
 @dataclass(frozen=True)
@@ -37,11 +41,15 @@ class LeaveScopes:
 
 
 class SubtestEnded(NamedTuple):
+    """From a rank: the packed report of one subtest."""
+
     description: str
     report: bytes
 
 
 class Warned(NamedTuple):
+    """From a rank: a warning for the session's summary."""
+
     message: str
     category: tuple[str, str]  # module and name
     file: str

@@ -244,12 +244,14 @@ def test_xfailed_by_call(rank):
     dist.barrier()
 
 
-@ranked
-def test_failed_subtest(rank, subtests):
-    for step in range(3):
-        with subtests.test(step=step):
-            dist.barrier()
-            assert (step, rank) != (1, 1)
+if hasattr(pytest, "Subtests"):
+
+    @ranked
+    def test_failed_subtest(rank, subtests):
+        for step in range(3):
+            with subtests.test(step=step):
+                dist.barrier()
+                assert (step, rank) != (1, 1)
 
 
 @pytest.fixture
@@ -279,6 +281,7 @@ def test_failed_then_teardown_error(bad_teardown):
 
 
 @ranked
+@pytest.mark.filterwarnings("error:async def functions")  # before 8.4, pytest warns and skips
 async def test_failed_coroutine():
     pass
 

@@ -1,4 +1,4 @@
-"""The process of rank 0's lines to every launched process, itself included."""
+"""The process of rank 0's connections to every launched process, itself included."""
 
 import itertools
 import select
@@ -10,9 +10,9 @@ from contextlib import contextmanager, suppress
 from typing import Any
 
 from rankwise.launch.attached import network, orders
+from rankwise.launch.attached.launched import LaunchedProcess
 from rankwise.launch.attached.orders import Ask, Order, Relayed, Reply, Signalled
 from rankwise.launch.attached.relay import Agent, Relay
-from rankwise.launch.attached.seat import Seat
 from rankwise.launch.attached.signals import StopSignals
 from rankwise.launch.crew import News
 from rankwise.rank.channel import Channel, encode
@@ -23,16 +23,19 @@ _SECONDS_TO_ANSWER = 150.0  # more than a GPU driver gets
 _SECONDS_TO_LEAVE = 20.0  # less than torchrun allows between its signal and SIGKILL
 
 
-class _Line:
-    """Sending never blocks, as the other end may itself be blocked in sending."""
+class _Connection:
+    """To one launched process. Sending never blocks, as the other end may be sending too."""
 
     def __init__(self, connection: socket.socket) -> None:
-        self.channel, self.fd, self.unsent = Channel(connection), connection.fileno(), bytearray()
+        self.channel = Channel(connection)
+        self.fd = connection.fileno()
+        self.unsent = bytearray()
 
     def flush(self) -> None:
         with suppress(OSError):  # it is full, or the next read finds that it is broken
             while self.unsent:
-                del self.unsent[: self.channel.socket.send(self.unsent, socket.MSG_DONTWAIT)]
+                sent = self.channel.socket.send(self.unsent, socket.MSG_DONTWAIT)
+                del self.unsent[:sent]
 
     def read(self) -> list[Any]:
         try:
@@ -43,14 +46,21 @@ class _Line:
 
 
 class Hub:
-    """A signal to any launched process surfaces here, as a KeyboardInterrupt."""
+    """Sends orders to the launched processes, and sorts what they send back.
 
-    def __init__(self, seat: Seat, agent: Agent, connections: Mapping[int, socket.socket]) -> None:
-        self.seat, self.relay = seat, Relay(seat, agent)
-        self.seats = {0: seat}
+    A signal to any of them surfaces here, as a KeyboardInterrupt.
+    """
+
+    def __init__(
+        self, process: LaunchedProcess, agent: Agent, connections: Mapping[int, socket.socket]
+    ) -> None:
+        self.process, self.relay = process, Relay(process, agent)
+        self.processes = {0: process}
         self.inboxes: dict[int, News] = {}  # of each living crew
         self.loss = ""  # which process has gone, if one has
-        self._lines = {rank: _Line(connection) for rank, connection in connections.items()}
+        self._connections = {
+            rank: _Connection(connection) for rank, connection in connections.items()
+        }
         self._outward = max(map(network.outward_address, connections.values()), default="")
         self._numbers = itertools.count()
         self._replies: dict[int, dict[int, Reply]] = {}
@@ -58,29 +68,32 @@ class Hub:
         self._busy = self._stopping = False
         self._signals = StopSignals(self._hear)
 
-    def greet(self, greeting: object) -> dict[Seat, Any]:
+    def greet(self, greeting: object) -> dict[LaunchedProcess, Any]:
         """Each agent's reply, in rank order."""
         replies = dict(self.ask(orders.Greet(self._outward, greeting)).values())
-        self.seats = {seat.rank: seat for seat in replies}
+        self.processes = {process.rank: process for process in replies}
         return replies
 
     def send(self, order: Order | Ask, ranks: Iterable[int] | None = None) -> None:
-        wanted = {0, *self._lines} if ranks is None else set(ranks)
+        wanted = {0, *self._connections} if ranks is None else set(ranks)
         data = encode(order)
         with self._undisturbed():
-            for rank in wanted.intersection(self._lines):
-                self._lines[rank].unsent += data
-                self._lines[rank].flush()
-            if 0 in wanted and isinstance(order, Ask):
+            for rank in wanted.intersection(self._connections):
+                self._connections[rank].unsent += data
+                self._connections[rank].flush()
+            if 0 not in wanted:
+                return
+            if isinstance(order, Ask):
                 self._replies[order.number][0] = self.relay.answer(order)
-            elif 0 in wanted and not isinstance(order, Ask):
+            else:
                 self.relay.obey(order)
 
     def ask(self, order: Order, ranks: Iterable[int] | None = None) -> dict[int, Any]:
         """The answers, by rank. It raises unless every process gives one."""
         replies = self._collect(order, ranks, _SECONDS_TO_ANSWER, interruptible=True)
         self.check()
-        if errors := [reply.error for reply in replies.values() if reply.error]:
+        errors = [reply.error for reply in replies.values() if reply.error]
+        if errors:
             raise RuntimeError("\n".join(errors))
         return {rank: replies[rank].answer for rank in sorted(replies)}
 
@@ -107,47 +120,54 @@ class Hub:
 
     def leave(self, code: int, note: str) -> None:
         self._stopping = True
-        self._signals.release(others_will_fail=bool(code and self._lines))
+        self._signals.release(others_will_fail=bool(code and self._connections))
         self.send(orders.Exit(code, note))
         # Closing on unread data resets a connection, and could lose that last message.
         deadline = time.monotonic() + _SECONDS_TO_LEAVE
-        while self._lines and time.monotonic() < deadline:
+        while self._connections and time.monotonic() < deadline:
             self._exchange(_TICK)
-        for rank in list(self._lines):
+        for rank in list(self._connections):
             self._lose(rank, "did not exit")
 
     def _collect(
         self, order: Order, ranks: Iterable[int] | None, seconds: float, interruptible: bool
     ) -> dict[int, Reply]:
-        wanted = {0, *self._lines} if ranks is None else set(ranks)
+        wanted = {0, *self._connections} if ranks is None else set(ranks)
         ask = Ask(next(self._numbers), order)
         replies = self._replies[ask.number] = {}
         try:
             self.send(ask, wanted)
             deadline = time.monotonic() + seconds
-            while silent := wanted.intersection(self._lines) - replies.keys():
+            while True:
+                silent = wanted.intersection(self._connections) - replies.keys()
+                if not silent:
+                    break
                 if time.monotonic() > deadline:
                     for rank in silent:
                         self._lose(rank, f"gave no answer in {seconds:g} s")
-                (self.listen if interruptible else self._exchange)(_TICK)
+                self._exchange(_TICK)
+                if interruptible:
+                    self._interrupt_if_due()
         finally:
             del self._replies[ask.number]
         return replies
 
     def _exchange(self, seconds: float) -> None:
         with self._undisturbed():
-            lines = self._lines.items()
             events = {
-                line.fd: select.POLLIN | (select.POLLOUT if line.unsent else 0) for _, line in lines
+                each.fd: select.POLLIN | (select.POLLOUT if each.unsent else 0)
+                for each in self._connections.values()
             }
             relayed, ready = self.relay.wait(seconds, events)
             for message in relayed:
                 self._take(0, message)
-            for rank, line in [(rank, line) for rank, line in lines if line.fd in ready]:
-                line.flush()
-                for message in line.read():
+            for rank, connection in list(self._connections.items()):
+                if connection.fd not in ready:
+                    continue
+                connection.flush()
+                for message in connection.read():
                     self._take(rank, message)
-                if line.channel.closed:
+                if connection.channel.closed:
                     self._lose(rank, "died, or its machine cannot be reached")
 
     def _take(self, rank: int, message: Relayed | Reply | Signalled) -> None:
@@ -160,13 +180,13 @@ class Hub:
                 self._interruption = f"the process of {self._name(rank)} got {name}"
 
     def _lose(self, rank: int, how: str) -> None:
-        self._lines.pop(rank).channel.socket.close()
+        self._connections.pop(rank).channel.socket.close()
         self.loss = self.loss or f"the process that torchrun launched for {self._name(rank)} {how}"
         for inbox in self.inboxes.values():
             inbox.append((rank, Exited(f"was lost: the process launched for it {how}", ())))
 
     def _name(self, rank: int) -> str:
-        return str(self.seats.get(rank, f"rank {rank}"))
+        return str(self.processes.get(rank, f"rank {rank}"))
 
     def _hear(self, number: signal.Signals) -> None:
         self._interruption = "" if number == signal.SIGINT else f"rank 0 got {number.name}"
@@ -183,7 +203,7 @@ class Hub:
 
     @contextmanager
     def _undisturbed(self) -> Iterator[None]:
-        """An exception from a signal handler would leave half a message on a line."""
+        """An exception from a signal handler would leave half a message on a connection."""
         self._busy = True
         try:
             yield

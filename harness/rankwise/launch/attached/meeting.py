@@ -15,7 +15,7 @@ from datetime import timedelta
 import torch.distributed as dist
 
 from rankwise.launch.attached import network
-from rankwise.launch.attached.seat import Seat
+from rankwise.launch.attached.launched import LaunchedProcess
 
 KEY = "rankwise/invitation"
 _PASSWORD = 32
@@ -29,28 +29,28 @@ class NoMeeting(ConnectionError):
     """Rank 0, or torchrun's store, could not be reached."""
 
 
-def open_store(seat: Seat, seconds: float) -> dist.Store:
+def open_store(process: LaunchedProcess, seconds: float) -> dist.Store:
     try:
         store: dist.Store = next(dist.rendezvous("env://", timeout=timedelta(seconds=seconds)))[0]
     except dist.DistError as error:
-        raise _no_store(seat, error) from None
+        raise _no_store(process, error) from None
     return store
 
 
-def gather(seat: Seat, store: dist.Store, seconds: float) -> dict[int, socket.socket]:
+def gather(process: LaunchedProcess, store: dist.Store, seconds: float) -> dict[int, socket.socket]:
     """On rank 0: a connection to each other rank that calls within this time."""
     deadline = time.monotonic() + seconds
     theirs, ours = secrets.token_bytes(_PASSWORD), secrets.token_bytes(_PASSWORD)
     joined: dict[int, socket.socket] = {}
     with ExitStack() as stack:
-        listener = stack.enter_context(network.listen(seat))
+        listener = stack.enter_context(network.listen(process))
         selector = stack.enter_context(selectors.DefaultSelector())
         selector.register(listener, selectors.EVENT_READ)
         store.set(KEY, _INVITATION.pack(listener.getsockname()[1], theirs, ours).hex())
         stack.callback(store.delete_key, KEY)
-        while len(joined) < seat.size - 1 and (left := deadline - time.monotonic()) > 0:
+        while len(joined) < process.size - 1 and time.monotonic() < deadline:
             # Callers are heard side by side, so that a silent stranger holds nobody up.
-            for key, _ in selector.select(left):
+            for key, _ in selector.select(deadline - time.monotonic()):
                 if key.data is None:
                     caller = stack.enter_context(listener.accept()[0])
                     selector.register(caller, selectors.EVENT_READ, (caller, bytearray()))
@@ -59,39 +59,43 @@ def gather(seat: Seat, store: dist.Store, seconds: float) -> dict[int, socket.so
                 if _read_more(caller, knock):
                     continue
                 selector.unregister(caller)
+                rank = _rank_of(knock, theirs)
                 with caller, suppress(OSError):
-                    if 0 < (rank := _rank_of(knock, theirs)) < seat.size and rank not in joined:
+                    if 0 < rank < process.size and rank not in joined:
                         caller.sendall(ours)
                         network.tune(caller, peer_always_reads=True)
                         joined[rank] = caller.dup()
     return joined
 
 
-def join(seat: Seat, store: dist.Store, seconds: float) -> socket.socket:
+def join(process: LaunchedProcess, store: dist.Store, seconds: float) -> socket.socket:
     """On any other rank: a connection to rank 0."""
     deadline = time.monotonic() + seconds
-    obstacle = "it has not finished collecting, or was started without --rank-attach"
+    why_not = "it has not finished collecting, or was started without --rank-attach"
     # Polled, as a wait in the store cannot be interrupted. An invitation that fails may be left
     # from before torchrun restarted the job, and is then about to be replaced.
     while time.monotonic() < deadline:
         try:
             if store.check([KEY]):
-                return _knock(seat, bytes.fromhex(store.get(KEY).decode()))
+                return _knock(process, bytes.fromhex(store.get(KEY).decode()))
         except dist.DistError as error:
-            raise _no_store(seat, error) from None
+            raise _no_store(process, error) from None
         except OSError as error:
-            obstacle = f"{error}. Rank 0 listens on a free port, which a firewall must let through"
+            why_not = f"{error}. Rank 0 listens on a free port, which a firewall must let through"
         time.sleep(_RETRY_SECONDS)
-    raise NoMeeting(f"{seat} could not reach rank 0 in {seconds:g} s: {obstacle}.")
+    raise NoMeeting(f"{process} could not reach rank 0 in {seconds:g} s: {why_not}.")
 
 
-def _knock(seat: Seat, invitation: bytes) -> socket.socket:
+def _knock(process: LaunchedProcess, invitation: bytes) -> socket.socket:
     port, ours, theirs = _INVITATION.unpack(invitation)
-    address = network.address_of_rank_0(seat), port
+    address = network.address_of_rank_0(process), port
     with socket.create_connection(address, _SECONDS_TO_ANSWER) as connection:
-        connection.sendall(_KNOCK.pack(ours, seat.rank))
+        connection.sendall(_KNOCK.pack(ours, process.rank))
         answer = b""
-        while len(answer) < _PASSWORD and (more := connection.recv(_PASSWORD - len(answer))):
+        while len(answer) < _PASSWORD:
+            more = connection.recv(_PASSWORD - len(answer))
+            if not more:
+                break
             answer += more
         if not hmac.compare_digest(answer, theirs):
             raise ConnectionError(f"port {port} of {address[0]} did not answer as rank 0")
@@ -115,9 +119,9 @@ def _rank_of(knock: bytearray, password: bytes) -> int:
     return rank if hmac.compare_digest(shown, password) else 0
 
 
-def _no_store(seat: Seat, error: Exception) -> NoMeeting:
-    host, port = seat.master
+def _no_store(process: LaunchedProcess, error: Exception) -> NoMeeting:
+    address, port = process.master
     return NoMeeting(
-        f"{seat} cannot reach torchrun's store at {host}:{port}, so the job has probably ended on "
-        f"the machine of rank 0. Look at its output. ({str(error).splitlines()[0]})"
+        f"{process} cannot reach torchrun's store at {address}:{port}, so the job has probably "
+        f"ended on the machine of rank 0. Look at its output. ({str(error).splitlines()[0]})"
     )

@@ -7,7 +7,7 @@ import socket
 import struct
 from contextlib import suppress
 
-from rankwise.launch.attached.seat import Seat
+from rankwise.launch.attached.launched import LaunchedProcess
 
 _GET_INTERFACE_ADDRESS = 0x8915  # Linux's SIOCGIFADDR
 _REQUEST = struct.Struct("16s4x4s16x")
@@ -15,18 +15,22 @@ _GLOO_INTERFACE = "GLOO_SOCKET_IFNAME"
 _SILENT_SECONDS = 60
 
 
-def address_of_rank_0(seat: Seat) -> str:
-    return "127.0.0.1" if seat.one_node or seat.master[0] == "localhost" else seat.master[0]
+def address_of_rank_0(process: LaunchedProcess) -> str:
+    return (
+        "127.0.0.1"
+        if process.one_machine or process.master[0] == "localhost"
+        else process.master[0]
+    )
 
 
-def listen(seat: Seat) -> socket.socket:
+def listen(process: LaunchedProcess) -> socket.socket:
     """On rank 0, a free port, open to no more of the network than the job needs."""
-    host, backlog = address_of_rank_0(seat), seat.size + 16
+    address, backlog = address_of_rank_0(process), process.size + 16
     # A name may stand for loopback here and for a real address elsewhere, and an address may be
     # a router's. Either way, only listening on every interface is sure to work.
     with suppress(ValueError, OSError):
-        family = socket.AF_INET6 if ipaddress.ip_address(host).version == 6 else socket.AF_INET
-        return socket.create_server((host, 0), family=family, backlog=backlog)
+        family = socket.AF_INET6 if ipaddress.ip_address(address).version == 6 else socket.AF_INET
+        return socket.create_server((address, 0), family=family, backlog=backlog)
     both = socket.has_dualstack_ipv6()
     family = socket.AF_INET6 if both else socket.AF_INET
     return socket.create_server(("", 0), family=family, backlog=backlog, dualstack_ipv6=both)
@@ -52,7 +56,7 @@ def outward_address(connection: socket.socket) -> str:
 
 
 def gloo_environment(outward: str) -> dict[str, str]:
-    """Gloo offers its peers what the host's name resolves to, which is often loopback.
+    """Gloo offers its peers what the machine's name resolves to, which is often loopback.
 
     Then, unless the user has chosen, it gets the interface that reaches the rest of the job.
     """

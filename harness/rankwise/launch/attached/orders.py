@@ -8,7 +8,7 @@ from rankwise.rank.messages import Command, Job, Layout
 
 
 class Greet(NamedTuple):
-    """The first order. Its answer is the process's seat, and its agent's reply."""
+    """The first order. Its answer is the `LaunchedProcess`, and its agent's reply."""
 
     outward: str  # the address at which other machines reached rank 0, if any did
     greeting: object
@@ -27,6 +27,8 @@ class LeaseGpus(NamedTuple):
 
 
 class Start(NamedTuple):
+    """Start this process's rank of a new crew."""
+
     crew: int
     layout: Layout
     port: int  # of the store that rank 0 keeps
@@ -35,20 +37,28 @@ class Start(NamedTuple):
 
 
 class Begin(NamedTuple):
+    """Give the crew's rank a job."""
+
     crew: int
     job: Job
 
 
 class Tell(NamedTuple):
+    """Pass the supervisor's command on to the crew's rank."""
+
     crew: int
     command: Command
 
 
 class ForceStatus(NamedTuple):
+    """Get the stacks of a rank that does not answer."""
+
     crew: int
 
 
 class End(NamedTuple):
+    """End the crew's rank, and release its GPUs."""
+
     crew: int
 
 
@@ -59,6 +69,8 @@ class Dismiss(NamedTuple):
 
 
 class Exit(NamedTuple):
+    """The last order: the reports are written, so exit with this code."""
+
     code: int
     note: str  # for whoever watches another machine's terminal
 
@@ -74,12 +86,16 @@ class Ask(NamedTuple):
 
 
 class Reply(NamedTuple):
+    """To the `Ask` of the same number."""
+
     number: int
     answer: object
     error: str = ""
 
 
 class Relayed(NamedTuple):
+    """For rank 0: what a crew's rank has sent or printed."""
+
     crew: int
     news: News
 

@@ -10,8 +10,8 @@ from typing import Protocol
 from rankwise.devices.gpus import visible_gpus
 from rankwise.devices.leases import Lease, lease
 from rankwise.launch.attached import network, orders
+from rankwise.launch.attached.launched import LaunchedProcess
 from rankwise.launch.attached.orders import Ask, Order, Relayed, Reply
-from rankwise.launch.attached.seat import Seat
 from rankwise.launch.crew import News
 from rankwise.launch.local_crew import LocalCrew
 from rankwise.launch.template import Template
@@ -35,9 +35,11 @@ class Agent(Protocol):
 
 
 class Relay:
-    def __init__(self, seat: Seat, agent: Agent, outward: str = "") -> None:
+    """Obeys rank 0's orders in one launched process, and gathers the news of its ranks."""
+
+    def __init__(self, process: LaunchedProcess, agent: Agent, outward: str = "") -> None:
         self.listener: socket.socket | None = None  # on rank 0, for the store of the next crew
-        self._seat, self._agent, self._outward = seat, agent, outward
+        self._process, self._agent, self._outward = process, agent, outward
         self._environment: dict[str, str] = {}
         self._crews: dict[int, LocalCrew] = {}
         self._leases: dict[int, Future[Lease]] = {}
@@ -46,13 +48,13 @@ class Relay:
         try:
             return Reply(ask.number, self.obey(ask.order))
         except Exception as error:
-            return Reply(ask.number, None, f"{self._seat}: {type(error).__name__}: {error}")
+            return Reply(ask.number, None, f"{self._process}: {type(error).__name__}: {error}")
 
     def obey(self, order: Order) -> object:
         match order:
             case orders.Greet(outward, greeting):
                 self._environment = network.gloo_environment(self._outward or outward)
-                return self._seat, self._agent.greet(greeting)
+                return self._process, self._agent.greet(greeting)
             case orders.ListGpus():
                 return visible_gpus()
             case orders.LeaseGpus():
@@ -64,7 +66,7 @@ class Relay:
             case orders.Tell(crew, command):
                 self._crews[crew].tell(command)
             case orders.ForceStatus(crew):
-                self._crews[crew].force_statuses([self._seat.rank])
+                self._crews[crew].force_statuses([self._process.rank])
             case orders.End(crew):
                 self._end(crew)
         return None
@@ -86,11 +88,11 @@ class Relay:
             self._end(crew)
 
     def _start(self, order: orders.Start) -> None:
-        seat = self._seat
-        store = network.address_of_rank_0(seat), order.port
-        gpus = (order.gpus[seat.rank].index,) if order.gpus else ()
-        local = seat.local_rank, seat.local_size
-        placement = Placement(order.layout, seat.rank, store, gpus, self._environment, local)
+        process = self._process
+        store = network.address_of_rank_0(process), order.port
+        gpus = (order.gpus[process.rank].index,) if order.gpus else ()
+        local = process.local_rank, process.local_size
+        placement = Placement(order.layout, process.rank, store, gpus, self._environment, local)
         crew = self._crews[order.crew] = LocalCrew(self._agent.template, order.layout)
         crew.add_process(placement, self._agent.command_for(order.file), listener=self.listener)
 
@@ -110,20 +112,23 @@ class Relay:
         return granted.done() and bool(granted.result())
 
     def _end(self, serial: int) -> None:
+        crew, granted = self._crews.pop(serial, None), self._leases.pop(serial, None)
         try:
-            if crew := self._crews.pop(serial, None):
+            if crew:
                 crew.end()
         finally:
-            if granted := self._leases.pop(serial, None):
+            if granted:
                 granted.add_done_callback(_release)
 
 
 def _take_news(crew: LocalCrew) -> News:
     """What a rank printed in a phase must not reach rank 0 later than that phase's end."""
-    news = latest = crew.poll(0)
-    while any(isinstance(message, PhaseEnded | Finished) for _, message in latest):
-        news = news + (latest := crew.poll(0))
-    return news
+    news: News = []
+    while True:
+        latest = crew.poll(0)
+        news += latest
+        if not any(isinstance(message, PhaseEnded | Finished) for _, message in latest):
+            return news
 
 
 def _release(granted: Future[Lease]) -> None:

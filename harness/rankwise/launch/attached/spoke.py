@@ -6,9 +6,9 @@ from collections import deque
 from contextlib import suppress
 
 from rankwise.launch.attached import network
+from rankwise.launch.attached.launched import LaunchedProcess
 from rankwise.launch.attached.orders import Ask, Dismiss, Exit, Order, Reply, Signalled
 from rankwise.launch.attached.relay import Agent, Relay
-from rankwise.launch.attached.seat import Seat
 from rankwise.launch.attached.signals import StopSignals
 from rankwise.rank.channel import Channel
 
@@ -16,9 +16,13 @@ _TICK = 0.05  # a signal, or a stack that was forced out, is passed on within th
 
 
 class Spoke:
-    def __init__(self, seat: Seat, agent: Agent, connection: socket.socket, lost: Exit) -> None:
+    """Feeds a relay with the orders that arrive from rank 0, and sends back its news."""
+
+    def __init__(
+        self, process: LaunchedProcess, agent: Agent, connection: socket.socket, lost: Exit
+    ) -> None:
         """`lost` is how to exit if rank 0 goes without a word."""
-        self._relay = Relay(seat, agent, network.outward_address(connection))
+        self._relay = Relay(process, agent, network.outward_address(connection))
         self._channel, self._lost = Channel(connection), lost
         self._inbox: deque[Ask | Order] = deque()
         self._dismissal: int | None = None
@@ -29,7 +33,8 @@ class Spoke:
         """Relay until there are no more tests. Returns the exit code so far."""
         try:
             while True:
-                match message := self._next():
+                message = self._next()
+                match message:
                     case Ask(number, Dismiss(code)):
                         self._dismissal = number
                         return code
@@ -57,16 +62,16 @@ class Spoke:
         return farewell
 
     def _next(self) -> Ask | Order:
-        line = self._channel.socket.fileno()
+        fd = self._channel.socket.fileno()
         while not self._inbox:
             if self._channel.closed:
                 return self._lost
-            relayed, ready = self._relay.wait(_TICK, {line: select.POLLIN})
+            relayed, ready = self._relay.wait(_TICK, {fd: select.POLLIN})
             for message in relayed:
                 self._send(message)
             while self._heard:
                 self._send(Signalled(self._heard.pop()))
-            if line in ready:
+            if fd in ready:
                 try:
                     self._inbox.extend(self._channel.read())
                 except OSError:

@@ -14,6 +14,8 @@ _SECONDS_BETWEEN_ASKS = 0.05
 
 
 class SpreadCrew:
+    """A `Crew` whose ranks are reached through the hub."""
+
     def __init__(self, hub: Hub, serial: int, layout: Layout, file: str) -> None:
         """Start fresh ranks. Any wait for GPUs is over when it returns, before a clock starts."""
         self.layout, self._hub, self._serial = layout, hub, serial
@@ -21,10 +23,10 @@ class SpreadCrew:
         self._exited: set[int] = set()
         try:
             gpus = self._lease_gpus() if uses_gpus(layout) else {}
-            with network.listen(hub.seat) as hub.relay.listener:
-                hub.ask(
-                    orders.Start(serial, layout, hub.relay.listener.getsockname()[1], gpus, file)
-                )
+            with network.listen(hub.process) as listener:
+                hub.relay.listener = listener
+                port = listener.getsockname()[1]
+                hub.ask(orders.Start(serial, layout, port, gpus, file))
         except BaseException:
             self.end()
             raise
@@ -65,10 +67,10 @@ class SpreadCrew:
 
     def _lease_gpus(self) -> dict[int, Gpu]:
         hub = self._hub
-        visible = {hub.seats[rank]: gpus for rank, gpus in hub.ask(orders.ListGpus()).items()}
+        visible = {hub.processes[rank]: gpus for rank, gpus in hub.ask(orders.ListGpus()).items()}
         chosen = gpu_plan.choose_gpus(self.layout, visible)
         for rank, gpus in gpu_plan.leases_for(chosen):
             order = orders.LeaseGpus(self._serial, gpus, self.layout.backend.needs_own_gpus)
             while not hub.ask(order, [rank])[rank]:
                 hub.listen(_SECONDS_BETWEEN_ASKS)
-        return {seat.rank: gpu for seat, gpu in chosen.items()}
+        return {process.rank: gpu for process, gpu in chosen.items()}

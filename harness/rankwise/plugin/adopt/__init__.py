@@ -14,6 +14,7 @@ from rankwise.plugin import options
 from rankwise.plugin.adopt import eligibility
 from rankwise.plugin.adopt.items import AdoptedCase, AdoptedMethod
 from rankwise.plugin.pytest_internals import UnitTestCase
+from rankwise.plugin.pytest_process import summary
 
 _LEFT_ALONE = pytest.StashKey[dict[type, str]]()  # why each class was not adopted
 _NOTICE = pytest.StashKey[str]()
@@ -36,14 +37,14 @@ def pytest_pycollect_makeitem(
         return node
     if not eligibility.is_distributed(obj):
         return node
-    obstacle = eligibility.obstacle(obj)
+    why_not = eligibility.why_not_adoptable(obj)
     if collector.config.stash[options.KEY].attach:
-        obstacle = "--rank-attach is on"
+        why_not = "--rank-attach is on"
     elif type(node) is not UnitTestCase:
-        obstacle = "collected by another plugin"
-    if not obstacle:
+        why_not = "collected by another plugin"
+    if not why_not:
         return AdoptedCase.from_parent(collector, name=name, obj=obj)
-    collector.config.stash[_LEFT_ALONE][obj] = obstacle
+    collector.config.stash[_LEFT_ALONE][obj] = why_not
     return node
 
 
@@ -67,16 +68,17 @@ def pytest_runtest_makereport(
     if isinstance(item, AdoptedMethod):
         # pytest's unittest plugin keeps errors aside until this hook, where a ranked test's report
         # is made before that plugin has its turn.
-        if unittest_plugin := item.config.pluginmanager.get_plugin("unittest"):
+        unittest_plugin = item.config.pluginmanager.get_plugin("unittest")
+        if unittest_plugin:
             unittest_plugin.pytest_runtest_makereport(item, call)
         notice = item.stash.get(eligibility.LEFT_TO_TORCH, None)
     elif getattr(item, "cls", None) in item.config.stash[_LEFT_ALONE]:
         notice = item.config.stash.get(_NOTICE, None)
     report = yield
     if isinstance(item, AdoptedMethod):  # it has one size, so no row in the grid of sizes
-        vars(report).pop("rank_cell", None)
+        summary.remove_from_grid(report)
     if notice:
-        vars(report)["rank_notices"] = [*getattr(report, "rank_notices", ()), notice]
+        summary.add_notice(report, notice)
     return report
 
 

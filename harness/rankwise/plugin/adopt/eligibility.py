@@ -19,7 +19,7 @@ def is_distributed(cls: type) -> bool:
     return any(base.__name__ in _DISTRIBUTED for base in cls.__mro__)
 
 
-def obstacle(cls: type) -> str:
+def why_not_adoptable(cls: type) -> str:
     """Why this class must stay on its own launcher; empty if it can be adopted."""
     base = torch_internals.multi_process_test_case()
     if base is None or not issubclass(cls, base):
@@ -29,15 +29,20 @@ def obstacle(cls: type) -> str:
     for name in torch_internals.LAUNCHER_METHODS:
         if inspect.getattr_static(cls, name) is not vars(base)[name]:
             return f"{name} is overridden"
-    for code in (code for own in cls.__mro__ if own not in base.__mro__ for code in _code_of(own)):
-        if used := torch_internals.LAUNCHER_STATE.intersection(code.co_names):
-            return f"self.{min(used)} is used"
+    own_classes = [each for each in cls.__mro__ if each not in base.__mro__]
+    for own in own_classes:
+        for code in _code_of(own):
+            used = torch_internals.LAUNCHER_STATE.intersection(code.co_names)
+            if used:
+                return f"self.{min(used)} is used"
     return ""
 
 
 def _code_of(cls: type) -> Iterator[CodeType]:
+    """The code of the class's methods, and of the functions inside them."""
     functions = (inspect.unwrap(each) for each in vars(cls).values() if inspect.isfunction(each))
     codes = [function.__code__ for function in functions if inspect.isfunction(function)]
     while codes:
-        yield (code := codes.pop())
+        code = codes.pop()
+        yield code
         codes += [inner for inner in code.co_consts if isinstance(inner, CodeType)]

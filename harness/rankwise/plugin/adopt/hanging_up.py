@@ -16,6 +16,8 @@ _SECONDS_BETWEEN_LOOKS = 0.05
 
 
 class HangUp:
+    """One rank's part in this. Ranks ask for it by making a file that all of them watch."""
+
     def __init__(self, signal_file: Path) -> None:
         self._signal_file = signal_file
         # These belong to the pytest process too.

@@ -4,12 +4,14 @@ import inspect
 import multiprocessing
 import unittest
 import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import pytest
 
+from rankwise.launch.notes import add_note
+from rankwise.patching import patch
 from rankwise.plugin.adopt import torch_internals
 from rankwise.plugin.adopt.expectations import Expectations
 from rankwise.plugin.adopt.hanging_up import HangUp
@@ -48,7 +50,8 @@ def run_adopted(item: pytest.Function) -> None:
     except SystemExit as stop:
         # A class's own copy of torch's `run_test` exits while it handles the real outcome.
         behind = stop.__context__
-        if reason := torch_internals.skip_reason(stop.code):
+        reason = torch_internals.skip_reason(stop.code)
+        if reason:
             error = behind if isinstance(behind, unittest.SkipTest) else unittest.SkipTest(reason)
         elif stop.code == torch_internals.error_exit_code(item.cls):
             error = behind or stop
@@ -63,7 +66,7 @@ def run_adopted(item: pytest.Function) -> None:
 def _run_test(case: Case, name: str) -> None:
     __tracebackhide__ = True
     torch_internals.seed_as_torch_does()
-    case.subTest = _naming_subtest(case.subTest)
+    patch(case, "subTest", _naming_subtest(case.subTest), reason="an error must name its subtest")
     try:
         # torch's wrappers drop what the test returns, so only its kind shows that it would not run.
         if any(is_kind(getattr(type(case), name, None)) for is_kind in _NEVER_RUN):
@@ -76,7 +79,7 @@ def _run_test(case: Case, name: str) -> None:
         raise _Raised(torch_internals.error_exit_code(case), error) from None
 
 
-def _naming_subtest(subtest: Any) -> Any:
+def _naming_subtest(subtest: Callable[..., AbstractContextManager[None]]) -> object:
     """As under torch, the first failed subtest ends the test: the ranks may be out of step."""
 
     @contextmanager
@@ -87,7 +90,7 @@ def _naming_subtest(subtest: Any) -> Any:
                 yield
         except Exception as error:
             words = [*map(str, message), *(f"{k}={v!r}" for k, v in parameters.items())]
-            error.add_note(f"in subTest({', '.join(words)})")
+            add_note(error, f"in subTest({', '.join(words)})")
             raise
 
     return named

@@ -6,12 +6,14 @@ from collections.abc import Iterable
 import pytest
 
 from rankwise.backends import GLOO
+from rankwise.launch.plan import Plan
 from rankwise.launch.settings import DEFAULT_TIMEOUT
-from rankwise.plugin.collection import Plan
 from rankwise.plugin.pytest_internals import TestCaseFunction, UnitTestCase
 
 
 class AdoptedCase(UnitTestCase):
+    """Collects the test methods of an adopted class."""
+
     def collect(self) -> Iterable[pytest.Item | pytest.Collector]:
         # Now, before the template is forked, so that no rank has to.
         importlib.import_module("rankwise.plugin.adopt.in_rank")

@@ -6,7 +6,7 @@ import sys
 import tempfile
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple, Self
+from typing import NamedTuple
 
 import torch.distributed as dist
 
@@ -25,7 +25,7 @@ class Inheritance(NamedTuple):
     start_method: str | None
 
     @classmethod
-    def of_this_process(cls) -> Self:
+    def of_this_process(cls) -> "Inheritance":
         method = multiprocessing.get_start_method(allow_none=True)
         return cls(dict(os.environ), os.getcwd(), list(sys.path), method)
 

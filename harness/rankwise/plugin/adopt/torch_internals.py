@@ -11,6 +11,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from rankwise.patching import patch
+
 Case = Any  # an instance of MultiProcessTestCase
 
 _DISTRIBUTED = "torch.testing._internal.common_distributed"
@@ -125,14 +127,18 @@ def seed_as_torch_does() -> None:
 def run_in_rank(
     cls: Any, rank: int, given: Arguments, pipe: object, run_test: Callable[[Case, str], None]
 ) -> None:
-    """Call the class's `_run`, without torch's `run_test`, which turns errors into exit codes.
+    """Call the class's `_run`, with this `run_test` in place of torch's.
 
     It is replaced on torch's class, as an override reaches it through `super()`.
     """
-    base: Any = multi_process_test_case()
-    base.run_test = lambda self, test_name, parent_pipe: run_test(self, test_name)
-    # It would add a second command to each error, one that runs the test on torch's launcher.
-    vars(sys.modules[_UTILS])["PRINT_REPRO_ON_FAILURE"] = False
+
+    def run_test_instead(case: Case, test_name: str, parent_pipe: object) -> None:
+        run_test(case, test_name)
+
+    reason = "it turns errors into exit codes"
+    patch(multi_process_test_case(), "run_test", run_test_instead, reason=reason)
+    reason = "it adds a second command to each error, one that runs the test on torch's launcher"
+    patch(sys.modules[_UTILS], "PRINT_REPRO_ON_FAILURE", False, reason=reason, new=True)
     cls._run(rank, given.test_name, given.file_name, pipe, fake_pg=given.fake_pg)
 
 

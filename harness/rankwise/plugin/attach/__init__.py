@@ -4,48 +4,46 @@ This module is a pytest plugin. Every process collects the tests. That of rank 0
 session, and the others only lend it a rank for each test.
 """
 
+from dataclasses import replace
+
 import pytest
 
-from rankwise.launch.attached.seat import NotLaunched, Seat, read_seat
+from rankwise.launch.attached.launched import LaunchedProcess, NotLaunched, this_process
 from rankwise.plugin import options
-from rankwise.plugin.collection import plan_of
+from rankwise.plugin.planning import deselect
 
 
 def pytest_configure(config: pytest.Config) -> None:
     try:
-        seat = read_seat()
+        process = this_process()
     except NotLaunched as error:
         raise pytest.UsageError(
             f"--rank-attach works only under torchrun, and {error}. Drop the option, or run: "
             "torchrun --standalone --nproc-per-node=2 -m pytest --rank-attach"
         ) from None
-    refusal = _refusal(config, seat)
+    refusal = _refusal(config, process)
     chosen = config.stash[options.KEY]
     # The limit guards one machine against a slip, and these processes exist already.
-    most = max(chosen.most_processes, seat.size)
-    config.stash[options.KEY] = chosen._replace(sizes=(seat.size,), most_processes=most)
+    most = max(chosen.most_processes, process.size)
+    only_size = range(process.size, process.size + 1)
+    config.stash[options.KEY] = replace(chosen, size_ranges=(only_size,), most_processes=most)
     if config.pluginmanager.has_plugin("rankwise-clean"):
         return
     from rankwise.plugin.attach.follower import Follower
     from rankwise.plugin.attach.leader import Leader
 
     # A refusal waits until the processes have met, so that none is left waiting for another.
-    vars(config.option).update(dist="no", tx=[])
-    role = Follower if seat.rank else Leader
-    config.pluginmanager.register(role(config, seat, refusal), "rankwise-attached")
+    config.option.dist, config.option.tx = "no", []
+    role = Follower if process.rank else Leader
+    config.pluginmanager.register(role(config, process, refusal), "rankwise-attached")
 
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item]) -> None:
-    unfit = {
-        item: None for item in items if (plan := plan_of(item)) and plan.backend.shares_process
-    }
-    if unfit:
-        items[:] = [item for item in items if item not in unfit]
-        config.hook.pytest_deselected(items=list(unfit))
+    deselect(config, items, lambda plan: plan.backend.shares_process)
 
 
-def _refusal(config: pytest.Config, seat: Seat) -> str:
+def _refusal(config: pytest.Config, process: LaunchedProcess) -> str:
     chosen = config.stash[options.KEY]
     if config.getoption("tx", None):
         return (
@@ -63,9 +61,10 @@ def _refusal(config: pytest.Config, seat: Seat) -> str:
             "--rank-attach cannot use the threads backend, whose ranks share one process. "
             "Pass --rank-backend=gloo or nccl, or run without torchrun."
         )
-    if (given := config.getoption("ranks")) and seat.size not in (chosen.sizes or ()):
+    given = config.getoption("ranks")
+    if given and process.size not in (chosen.sizes or ()):
         return (
-            f"--ranks={given} leaves out {seat.size}, the number of processes that torchrun "
+            f"--ranks={given} leaves out {process.size}, the number of processes that torchrun "
             "launched, and --rank-attach runs tests at no other size. Drop --ranks."
         )
     return ""

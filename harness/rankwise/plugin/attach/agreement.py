@@ -4,14 +4,16 @@ import textwrap
 from collections.abc import Callable, Collection, Mapping
 from typing import NamedTuple, TypeVar
 
-from rankwise.launch.attached.seat import Seat
+from rankwise.launch.attached.launched import LaunchedProcess
 from rankwise.verdict.text import MOST_VARIANTS, fold, name_ranks
 
-Said = TypeVar("Said", str, tuple[str, ...], frozenset[str])
+Part = TypeVar("Part", str, tuple[str, ...], frozenset[str])
+
+_MOST_MACHINES = 3
 
 
-class Outlook(NamedTuple):
-    """What one process found."""
+class Manifest(NamedTuple):
+    """What one launched process was asked to run, and what it collected."""
 
     refusal: str  # why it cannot take part
     settings: tuple[str, ...]
@@ -20,65 +22,90 @@ class Outlook(NamedTuple):
     sees_folder: bool  # the temporary folder of rank 0
 
 
-def find_disagreement(outlooks: Mapping[Seat, Outlook], narrowed: bool) -> str:
+Manifests = Mapping[LaunchedProcess, Manifest]  # in rank order
+
+
+def find_disagreement(manifests: Manifests, narrowed: bool) -> str:
     """Empty if there is none. `narrowed` says that rank 0 alone has picked tests by its cache."""
-    ours = next(iter(outlooks.values()))
+    return (
+        _refusals(manifests)
+        or _different_options(manifests)
+        or _collection_errors(manifests)
+        or _different_tests(manifests, narrowed)
+    )
 
-    def grouped(view: Callable[[Outlook], Said]) -> dict[Said, str]:
-        groups = fold((seat.rank, view(outlook)) for seat, outlook in outlooks.items())
-        return {
-            said: name_seats([seat for seat in outlooks if seat.rank in ranks])
-            for said, ranks in list(groups.items())[:MOST_VARIANTS]
-        }
 
-    refusals = grouped(lambda outlook: outlook.refusal)
-    if any(refusals):
-        label = len(refusals) > 1
-        return "\n".join(f"{who}: " * label + text for text, who in refusals.items() if text)
+def name_processes(processes: Collection[LaunchedProcess]) -> str:
+    machines = list(dict.fromkeys(process.machine for process in processes))
+    if len(machines) > _MOST_MACHINES:
+        machines[_MOST_MACHINES:] = ["..."]
+    return f"{name_ranks(process.rank for process in processes)} on {', '.join(machines)}"
 
-    settings = grouped(lambda outlook: outlook.settings)
-    if len(settings) > 1:
-        common = set.intersection(*map(set, settings))
-        rows = (
-            f"  {who}: {' '.join(word for word in words if word not in common) or 'none of these'}"
-            for words, who in settings.items()
-        )
-        return "\n".join(
-            ["the hosts were given different options.", *rows, "Run one command on every host."]
-        )
 
-    def own_error(outlook: Outlook) -> str:
-        new = (
-            f"{node}:\n{text}" for node, text in outlook.errors.items() if node not in ours.errors
-        )
-        return next(new, "")
+def _refusals(manifests: Manifests) -> str:
+    refusals = _variants(manifests, lambda manifest: manifest.refusal)
+    if len(refusals) == 1:
+        return next(iter(refusals))
+    return "\n".join(f"{who}: {text}" for text, who in refusals.items() if text)
 
-    for text, who in grouped(own_error).items():
-        if text:
-            return f"unlike rank 0, {who} could not collect {textwrap.indent(text, '  ').lstrip()}"
 
-    rows_of_tests = []
-    for tests, who in grouped(lambda outlook: outlook.tests).items():
-        rows_of_tests += _listed(f"missing for {who}", ours.tests - tests)
+def _different_options(manifests: Manifests) -> str:
+    variants = _variants(manifests, lambda manifest: manifest.settings)
+    if len(variants) == 1:
+        return ""
+    common = set.intersection(*map(set, variants))
+    lines = ["the machines were given different options."]
+    for words, who in variants.items():
+        own = " ".join(word for word in words if word not in common)
+        lines.append(f"  {who}: {own or 'none of these'}")
+    return "\n".join([*lines, "Run one command on every machine."])
+
+
+def _collection_errors(manifests: Manifests) -> str:
+    ours = next(iter(manifests.values()))
+
+    def first_own_error(manifest: Manifest) -> str:
+        for node, text in manifest.errors.items():
+            if node not in ours.errors:
+                return f"{node}:\n{textwrap.indent(text, '  ')}"
+        return ""
+
+    for error, who in _variants(manifests, first_own_error).items():
+        if error:
+            return f"unlike rank 0, {who} could not collect {error}"
+    return ""
+
+
+def _different_tests(manifests: Manifests, narrowed: bool) -> str:
+    ours = next(iter(manifests.values()))
+    lines = []
+    for tests, who in _variants(manifests, lambda manifest: manifest.tests).items():
+        lines += _listed(f"missing for {who}", ours.tests - tests)
         # Whatever rank 0 failed to collect is reported by pytest itself.
         if not (narrowed or ours.errors):
-            rows_of_tests += _listed(f"missing for rank 0, but not for {who}", tests - ours.tests)
-    if not rows_of_tests:
+            lines += _listed(f"missing for rank 0, but not for {who}", tests - ours.tests)
+    if not lines:
         return ""
     advice = (
-        "Give every host the same files, packages and arguments, and keep test ids free of random "
-        "or host-dependent values."
+        "Give every machine the same files, packages and arguments, and keep test ids free of "
+        "values that are random or depend on the machine."
     )
-    return "\n".join(["the hosts collected different tests.", *rows_of_tests, advice])
+    return "\n".join(["the machines collected different tests.", *lines, advice])
 
 
-def name_seats(seats: Collection[Seat]) -> str:
-    machines = list(dict.fromkeys(seat.machine for seat in seats))
-    more = ", ..." * (len(machines) > 3)
-    return f"{name_ranks(seat.rank for seat in seats)} on {', '.join(machines[:3])}{more}"
+def _variants(manifests: Manifests, part: Callable[[Manifest], Part]) -> dict[Part, str]:
+    """The first few values of one part of the manifests, each with the processes that have it."""
+    groups = fold((process.rank, part(manifest)) for process, manifest in manifests.items())
+    return {
+        value: name_processes([process for process in manifests if process.rank in ranks])
+        for value, ranks in list(groups.items())[:MOST_VARIANTS]
+    }
 
 
 def _listed(title: str, tests: frozenset[str]) -> list[str]:
-    shown = [f"    {test}" for test in sorted(tests)[:MOST_VARIANTS]]
-    rest = len(tests) - len(shown)
-    return [f"  {title}:", *shown, *[f"    and {rest} more"] * (rest > 0)] if tests else []
+    if not tests:
+        return []
+    shown = sorted(tests)[:MOST_VARIANTS]
+    if len(tests) > len(shown):
+        shown.append(f"and {len(tests) - len(shown)} more")
+    return [f"  {title}:", *(f"    {test}" for test in shown)]

@@ -7,10 +7,11 @@ from collections.abc import Generator
 import pytest
 
 from rankwise.launch.attached import meeting
+from rankwise.launch.attached.launched import LaunchedProcess
 from rankwise.launch.attached.orders import Exit
-from rankwise.launch.attached.seat import Seat
 from rankwise.launch.attached.spoke import Spoke
-from rankwise.plugin.attach.member import Member
+from rankwise.plugin import pytest_internals
+from rankwise.plugin.attach.attached_session import AttachedSession
 
 # With these it would write or clear files that are rank 0's, or pick tests by a cache of its own.
 _NEUTRAL = {
@@ -21,24 +22,28 @@ _NEUTRAL = {
 _CACHE_PLUGINS = ("lfplugin", "lfplugin-collwrapper", "nfplugin")
 
 
-class Follower(Member):
-    def __init__(self, config: pytest.Config, seat: Seat, refusal: str) -> None:
-        super().__init__(config, seat, refusal)
+class Follower(AttachedSession):
+    """Collects, lends rank 0 a rank for each test, and exits with the code of rank 0."""
+
+    def __init__(self, config: pytest.Config, process: LaunchedProcess, refusal: str) -> None:
+        super().__init__(config, process, refusal)
         self._spoke: Spoke | None = None
         self._farewell: Exit | None = None
-        self._reporter: pytest.TerminalReporter | None = None
+        self._reporter: object = None
         self._nowhere = open(os.devnull, "w", encoding="utf-8")  # noqa: SIM115 - closed in _leave
-        vars(config.option).update(_NEUTRAL)
+        for name, value in _NEUTRAL.items():
+            setattr(config.option, name, value)
         for name in _CACHE_PLUGINS:
             config.pluginmanager.set_blocked(name)
         config.add_cleanup(self._leave)
 
-    def pytest_plugin_registered(self, plugin: object, plugin_name: str) -> None:
+    def pytest_plugin_registered(self, plugin: object) -> None:
         """The terminal is silenced, not removed, as assertions and other plugins rely on it."""
-        if plugin_name == "terminalreporter" and plugin is not self._reporter:
-            self._reporter = pytest.TerminalReporter(self.config, self._nowhere)
-            self.config.pluginmanager.unregister(plugin)
-            self.config.pluginmanager.register(self._reporter, plugin_name)
+        plugins = self.config.pluginmanager
+        if plugin is plugins.get_plugin("terminalreporter") and plugin is not self._reporter:
+            self._reporter = pytest_internals.terminal_reporter(self.config, self._nowhere)
+            plugins.unregister(plugin)
+            plugins.register(self._reporter, "terminalreporter")
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtestloop(self, session: pytest.Session) -> None:
@@ -54,15 +59,15 @@ class Follower(Member):
 
     def pytest_internalerror(self, excrepr: object) -> None:
         super().pytest_internalerror(excrepr)
-        print(f"rankwise: {self.seat}: {excrepr}", file=sys.stderr)
+        print(f"rankwise: {self.process}: {excrepr}", file=sys.stderr)
 
     def _serve(self) -> int:
         self.meeting_is_due = False
-        seat, seconds = self.seat, self.seconds_to_meet
+        process, seconds = self.process, self.seconds_to_meet
         gone = "lost the process of rank 0 before the end of the session."
         try:
-            connection = meeting.join(seat, meeting.open_store(seat, seconds), seconds)
-            self._spoke = Spoke(seat, self, connection, Exit(pytest.ExitCode.INTERRUPTED, gone))
+            connection = meeting.join(process, meeting.open_store(process, seconds), seconds)
+            self._spoke = Spoke(process, self, connection, Exit(pytest.ExitCode.INTERRUPTED, gone))
             return self._spoke.serve()
         except meeting.NoMeeting as error:
             print(f"ERROR: {error}", file=sys.stderr)
@@ -79,5 +84,5 @@ class Follower(Member):
         if farewell is None or self.session is None:
             return
         self.session.exitstatus = farewell.code
-        if farewell.note and self.seat.local_rank == 0:
+        if farewell.note and self.process.local_rank == 0:
             print(f"rankwise: {farewell.note}", file=sys.stderr)

@@ -3,18 +3,18 @@
 import itertools
 import secrets
 import sys
-from collections.abc import Generator, Mapping
+from collections.abc import Generator
 from contextlib import suppress
 
 import pytest
 
 from rankwise.launch.attached import meeting
 from rankwise.launch.attached.hub import Hub
-from rankwise.launch.attached.seat import Seat
+from rankwise.launch.attached.launched import LaunchedProcess
 from rankwise.launch.attached.spread_crew import SpreadCrew
 from rankwise.plugin import pytest_internals
-from rankwise.plugin.attach.agreement import Outlook, find_disagreement, name_seats
-from rankwise.plugin.attach.member import Greeting, Member
+from rankwise.plugin.attach.agreement import Manifests, find_disagreement, name_processes
+from rankwise.plugin.attach.attached_session import AttachedSession, Greeting
 from rankwise.plugin.pytest_process.session import RankedSession
 from rankwise.plugin.pytest_process.sources import LocalSource
 from rankwise.rank.messages import Layout
@@ -22,6 +22,8 @@ from rankwise.verdict.text import name_ranks
 
 
 class _SpreadSource:
+    """A `Source` whose crews have one rank in each launched process."""
+
     def __init__(self, hub: Hub, local: LocalSource, no_shared_folder: str) -> None:
         self.no_shared_folder = no_shared_folder
         self._hub, self._local = hub, local
@@ -38,16 +40,18 @@ class _SpreadSource:
         """The template is closed by the plugin that forked it."""
 
 
-class Leader(Member):
-    def __init__(self, config: pytest.Config, seat: Seat, refusal: str) -> None:
-        super().__init__(config, seat, refusal)
+class Leader(AttachedSession):
+    """Meets the other processes, runs the session with their ranks, and dismisses them."""
+
+    def __init__(self, config: pytest.Config, process: LaunchedProcess, refusal: str) -> None:
+        super().__init__(config, process, refusal)
         self._hub: Hub | None = None  # and it stays None in the ranks, which were forked before
         self._note = ""
         config.add_cleanup(self._leave)
 
     def pytest_report_header(self) -> str:
-        size = self.seat.size
-        return f"rankwise: attached to {size} process{'es' * (size > 1)} that torchrun launched"
+        noun = "process" if self.process.size == 1 else "processes"
+        return f"rankwise: attached to {self.process.size} {noun} that torchrun launched"
 
     @pytest.hookimpl(wrapper=True, trylast=True)
     def pytest_runtestloop(self, session: pytest.Session) -> Generator[None, object, object]:
@@ -86,45 +90,47 @@ class Leader(Member):
 
     def _meet(self) -> Hub:
         self.meeting_is_due = False
-        seat, seconds = self.seat, self.seconds_to_meet
+        process, seconds = self.process, self.seconds_to_meet
         try:
-            joined = meeting.gather(seat, meeting.open_store(seat, seconds), seconds)
+            joined = meeting.gather(process, meeting.open_store(process, seconds), seconds)
         except meeting.NoMeeting as error:
             raise pytest.UsageError(str(error)) from None
-        self._hub = Hub(seat, self, joined)
-        if absent := set(range(1, seat.size)) - joined.keys():
+        self._hub = Hub(process, self, joined)
+        absent = set(range(1, process.size)) - joined.keys()
+        if absent:
             raise pytest.UsageError(
                 f"{name_ranks(absent)} did not join rank 0 in {seconds:g} s. Run the same command "
-                "on every host, and look at their output. If they are only slow to collect, raise "
-                "--rank-timeout."
+                "on every machine, and look at their output. If they are only slow to collect, "
+                "raise --rank-timeout."
             )
         return self._hub
 
-    def _compare(self, hub: Hub) -> Mapping[Seat, Outlook]:
+    def _compare(self, hub: Hub) -> Manifests:
         config = self.config
         base = pytest_internals.base_temp(config) if self.source else None
         marker = base and base / f".rankwise-{secrets.token_hex(8)}"
         if marker:
             marker.touch()
         try:
-            outlooks = hub.greet(Greeting(config.rootpath, marker))
+            manifests = hub.greet(Greeting(config.rootpath, marker))
         finally:
             if marker:
                 marker.unlink(missing_ok=True)
         narrowed = any(config.getoption(name, False) for name in ("lf", "stepwise"))
-        if disagreement := find_disagreement(outlooks, narrowed):
+        disagreement = find_disagreement(manifests, narrowed)
+        if disagreement:
             raise pytest.UsageError(disagreement)
-        return outlooks
+        return manifests
 
-    def _why_no_shared_folder(self, outlooks: Mapping[Seat, Outlook]) -> str:
+    def _why_no_shared_folder(self, manifests: Manifests) -> str:
         given = self.config.getoption("basetemp", None)
-        blind = [seat for seat, outlook in outlooks.items() if not outlook.sees_folder]
-        if not blind and (given or self.seat.one_node):
+        blind = [process for process, manifest in manifests.items() if not manifest.sees_folder]
+        if not blind and (given or self.process.one_machine):
             return ""
-        fault = f"{given} is not shared with {name_seats(blind)}" if given else "none was given"
+        fault = f"{given} is not shared with {name_processes(blind)}" if given else "none was given"
         return (
-            f"shared_tmp_path needs a --basetemp that the hosts share, and {fault}. Name a folder "
-            "that every host has at the same path. Rank 0 empties it at the start."
+            f"shared_tmp_path needs a --basetemp that the machines share, and {fault}. Name a "
+            "folder that every machine has at the same path. Rank 0 empties it at the start."
         )
 
     def _leave(self) -> None:
@@ -134,5 +140,5 @@ class Leader(Member):
         with suppress(OSError, ValueError):  # nobody reads the terminal any more
             sys.stdout.flush()
         code = int(self.session.exitstatus)
-        closing = f"the session ended with exit code {code}. Its report is with {self.seat}."
+        closing = f"the session ended with exit code {code}. Its report is with {self.process}."
         self._hub.leave(code, f"{self._note}\n{closing}".lstrip())

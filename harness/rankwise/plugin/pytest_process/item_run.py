@@ -13,9 +13,9 @@ import pytest
 from rankwise.launch.attempt import Attempt
 from rankwise.launch.failure import RankFailure
 from rankwise.launch.outcome import Finding, Outcome
+from rankwise.launch.plan import Plan
 from rankwise.launch.series import Variation
 from rankwise.plugin import options
-from rankwise.plugin.collection import Plan
 from rankwise.plugin.pytest_process import merging, remarks, reproduce
 from rankwise.plugin.pytest_process.starter import ItemAttempt, Starter
 from rankwise.verdict.events import PHASES, Phase

@@ -1,17 +1,20 @@
 """The shell command that runs one failing item again."""
 
+import argparse
 import os
 import shlex
+from collections import deque
 from collections.abc import Iterator
 
 import pytest
 
-from rankwise.launch.settings import DEFAULT_TIMEOUT
+from rankwise.launch.plan import Plan
 from rankwise.plugin import options, pytest_internals
-from rankwise.plugin.collection import Plan
 
+# The fields of `Options` that the command sets for its one item.
+_SET_FOR_THE_ITEM = ("size_ranges", "default_backends", "seed")
 # Groups of options that choose, spread or report tests. Any other may change what a test does.
-_NOT_THE_TESTS = {
+_DROPPED_GROUPS = {
     *("general", "terminal reporting", "collect", "debugconfig", "logging", "pytest-warnings"),
     *("rankwise", "xdist", "cov", "rerunfailures", "timeout"),
 }
@@ -24,26 +27,16 @@ _KEPT_ANYWAY = {
 
 def command(item: pytest.Item, plan: Plan, seed: int) -> str:
     config = item.config
-    chosen = config.stash[options.KEY]
+    words = []
+    if config.stash[options.KEY].attach:
+        words += ["torchrun", "--standalone", f"--nproc-per-node={plan.size}", "-m"]
     path = os.path.relpath(item.path, config.invocation_params.dir)
-    words = ["pytest", f"{path}::{item.nodeid.partition('::')[2]}"]
-    if chosen.attach:
-        words[:0] = ["torchrun", "--standalone", f"--nproc-per-node={plan.size}", "-m"]
+    words += ["pytest", f"{path}::{item.nodeid.partition('::')[2]}"]
     words += [f"--ranks={plan.size}", f"--rank-backend={plan.backend}", f"--rank-seed={seed}"]
-    values = {
-        "rank_device": chosen.device,
-        "rank_timeout": f"{chosen.timeout:g}" if chosen.timeout != DEFAULT_TIMEOUT else None,
-        "rank_schedules": chosen.schedules if chosen.schedules > 1 else None,
-        "rank_trace": config.getoption("rank_trace"),
-    }
-    words += [f"{options.flag(name)}={value}" for name, value in values.items() if value]
-    switches = {
-        "rank_reuse": chosen.reuse,
-        "rank_adopt": chosen.adopt,
-        "rank_require_devices": chosen.require_devices,
-        "rank_attach": chosen.attach,
-    }
-    words += [options.flag(name) for name, on in switches.items() if on]
+    for name, option in options.OPTIONS.items():
+        typed = options.on_command_line(config, option)
+        if typed and name not in _SET_FOR_THE_ITEM:
+            words.append(typed)
     return shlex.join([*words, *other_options(config)])
 
 
@@ -52,25 +45,43 @@ def session_command(config: pytest.Config) -> str:
 
 
 def other_options(config: pytest.Config) -> Iterator[str]:
+    """The options of pytest, its plugins and the project that may change what a test does."""
     known = pytest_internals.options_by_flag(config)
-    given = [*shlex.split(os.environ.get("PYTEST_ADDOPTS", "")), *config.invocation_params.args]
-    try:
-        words = pytest_internals.expand_argument_files(config, list(map(str, given)))
-    except pytest.UsageError:  # a test has moved the file, or the working directory
-        words = list(map(str, given))
+    words = deque(_typed_arguments(config))
     while words:
-        word = words.pop(0)
-        flag = word.partition("=")[0] if word.startswith("--") else word[:2]
+        word = words.popleft()
+        is_long = word.startswith("--")
+        flag = word.partition("=")[0] if is_long else word[:2]
         if flag not in known:
             continue
         group, action = known[flag]
-        taken = [word]
-        if word == flag and action.nargs is None:  # its value may be negative
-            taken, words = [word, *words[:1]], words[1:]
-        elif word == flag:
-            count = 1 if action.nargs == "?" else action.nargs
-            limit = count if isinstance(count, int) else len(words)
-            while words and len(taken) <= limit and not words[0].startswith("-"):
-                taken.append(words.pop(0))
-        if group not in _NOT_THE_TESTS or action.dest in _KEPT_ANYWAY:
-            yield from ["=".join(taken)] if len(taken) == 2 and flag[1] == "-" else taken
+        values = _take_values(action, words) if word == flag else []
+        if group in _DROPPED_GROUPS and action.dest not in _KEPT_ANYWAY:
+            continue
+        if is_long and len(values) == 1:
+            yield f"{word}={values[0]}"
+        else:
+            yield from (word, *values)
+
+
+def _typed_arguments(config: pytest.Config) -> list[str]:
+    given = shlex.split(os.environ.get("PYTEST_ADDOPTS", ""))
+    given += map(str, config.invocation_params.args)
+    try:
+        return pytest_internals.expand_argument_files(config, given)
+    except pytest.UsageError:  # a test has moved the file, or the working directory
+        return given
+
+
+def _take_values(action: argparse.Action, words: deque[str]) -> list[str]:
+    """Remove the words that follow a flag and belong to it."""
+    if action.nargs is None:  # exactly one, which may be negative
+        return [words.popleft()] if words else []
+    if action.nargs == "?":
+        most = 1
+    else:
+        most = action.nargs if isinstance(action.nargs, int) else len(words)
+    values: list[str] = []
+    while words and len(values) < most and not words[0].startswith("-"):
+        values.append(words.popleft())
+    return values

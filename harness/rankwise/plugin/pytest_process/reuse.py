@@ -13,8 +13,8 @@ from rankwise.launch.outcome import Outcome
 from rankwise.launch.output import Captured, Output
 from rankwise.launch.supervisor import Audience
 from rankwise.plugin import once
-from rankwise.plugin.collection import plan_of
 from rankwise.plugin.options import Options
+from rankwise.plugin.planning import plan_of
 from rankwise.plugin.pytest_process.sources import Source
 from rankwise.plugin.tasks import LeaveScopes, address_of
 from rankwise.rank.messages import Job, Layout
@@ -95,7 +95,7 @@ class CrewPool:
         if self._source.why_not_forked and file not in scopes:
             return True  # a clean interpreter has collected only the file that is now over
         plan = plan_of(nextitem)
-        if plan and (plan.size, plan.backend, plan.device) == layout[:3]:
+        if plan and plan.layout == layout:
             return False
         processes = sum(each.size for each in self._idle if not each.backend.shares_process)
         return uses_gpus(layout) or processes > self._options.most_processes

@@ -9,8 +9,8 @@ from rankwise.launch.failure import RankFailure
 from rankwise.launch.outcome import Finding
 from rankwise.patching import patch
 from rankwise.plugin import pytest_internals
-from rankwise.plugin.collection import plan_of
-from rankwise.plugin.pytest_process import merging, post_mortem, reproduce
+from rankwise.plugin.planning import plan_of
+from rankwise.plugin.pytest_process import merging, post_mortem, reproduce, summary
 from rankwise.plugin.pytest_process.item_run import RUN_CLASS, ItemRun
 from rankwise.plugin.pytest_process.ranked_run import RankedRun
 from rankwise.plugin.pytest_process.reuse import IdleFault
@@ -99,9 +99,9 @@ class RankedSession:
         else:
             pytest_internals.forget_xfail(item)
         head, _, tail = item.nodeid.rpartition(run.plan.id)
-        vars(report)["rank_cell"] = f"{head}{run.plan.backend}{tail}", run.plan.size
+        summary.place_in_grid(report, f"{head}{run.plan.backend}{tail}", run.plan.size)
         for notice in self._starter.notices():
-            vars(report)["rank_notices"] = [notice]
+            summary.add_notice(report, notice)
         return report
 
     def pytest_exception_interact(

@@ -12,15 +12,15 @@ from rankwise.launch.attempt import Attempt
 from rankwise.launch.launcher import TooFewGpus
 from rankwise.launch.outcome import Outcome
 from rankwise.launch.output import Captured, Live, Output
+from rankwise.launch.plan import Plan
 from rankwise.launch.supervisor import Audience
 from rankwise.launch.trace import Trace
 from rankwise.plugin import once, options, pytest_internals
-from rankwise.plugin.collection import Plan
 from rankwise.plugin.pytest_process.reuse import CrewPool, PooledCrew
 from rankwise.plugin.pytest_process.sources import Source
 from rankwise.plugin.pytest_process.terminal import lent_terminal
 from rankwise.plugin.pytest_process.trace_files import trace_name
-from rankwise.rank.messages import Job, Layout
+from rankwise.rank.messages import Job
 from rankwise.verdict.verdicts import Verdict
 
 
@@ -47,9 +47,8 @@ class Starter:
     ) -> ItemAttempt:
         """`wide` has the values of the `once` fixtures that outlive the test."""
         __tracebackhide__ = True
-        layout = Layout(plan.size, plan.backend, plan.device, plan.grouped)
         try:
-            pooled = self.pool.take(layout, item, wide)
+            pooled = self.pool.take(plan.layout, item, wide)
         except TooFewGpus as shortage:
             raise self._refusal(str(shortage)) from None
         terminal = partial(lent_terminal, self._config)
@@ -108,4 +107,4 @@ class Starter:
     def _refusal(self, shortage: str) -> BaseException:
         if self._options.require_devices:
             return pytest.fail.Exception(f"{shortage} (--rank-require-devices)", pytrace=False)
-        return pytest.skip.Exception(shortage, _use_item_location=True)
+        return pytest_internals.skip_at_the_test(shortage)

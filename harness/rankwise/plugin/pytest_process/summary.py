@@ -1,50 +1,81 @@
-"""The session's closing grid of outcomes by rank count. It runs where the reports are shown."""
+"""The session's closing notices and its grid of outcomes by rank count.
 
-from collections import Counter
+They travel on reports, since under xdist the process that shows them runs no test.
+"""
 
 import pytest
 
 from rankwise.verdict.grid import grid
 
-_PRECEDENCE = ".xsF"
+_CELL = "rank_cell"
+_NOTICES = "rank_notices"
+_PRECEDENCE = ".xsF"  # of the letters of one item's phases
+
+
+def place_in_grid(report: pytest.TestReport, test: str, size: int) -> None:
+    """`test` is the item's id without its size."""
+    setattr(report, _CELL, (test, size))
+
+
+def remove_from_grid(report: pytest.TestReport) -> None:
+    setattr(report, _CELL, None)
+
+
+def add_notice(report: pytest.TestReport, notice: str) -> None:
+    """The summary shows a notice once, however many reports carry it."""
+    setattr(report, _NOTICES, [*getattr(report, _NOTICES, ()), notice])
 
 
 class Summary:
+    """A pytest plugin that gathers what the reports carry, and shows it at the end."""
+
     def __init__(self) -> None:
-        self._letters: dict[str, dict[int, str]] = {}
-        self._commands: dict[tuple[str, int], str] = {}
+        self._rows: dict[str, dict[int, str]] = {}  # each test's letter at each size
+        self._commands: dict[tuple[int, str], str] = {}  # by size and test
         self._notices: dict[str, None] = {}
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
-        self._notices.update(dict.fromkeys(getattr(report, "rank_notices", ())))
-        if not hasattr(report, "rank_cell"):
+        self._notices.update(dict.fromkeys(getattr(report, _NOTICES, ())))
+        cell = getattr(report, _CELL, None)
+        if cell is None:
             return
-        test, size = report.rank_cell
-        skip = "x" if hasattr(report, "wasxfail") else "s"
-        letter = "F" if report.failed else skip if report.skipped else "."
-        letters = self._letters.setdefault(test, {})
-        letters[size] = max(letter, letters.get(size, "."), key=_PRECEDENCE.index)
-        if report.failed and (command := dict(report.user_properties).get("rank_reproduce")):
-            self._commands.setdefault((test, size), str(command))
+        test, size = cell
+        row = self._rows.setdefault(test, {})
+        row[size] = max(_letter_of(report), row.get(size, "."), key=_PRECEDENCE.index)
+        command = dict(report.user_properties).get("rank_reproduce")
+        if report.failed and command:
+            self._commands.setdefault((size, test), str(command))
 
-    def pytest_terminal_summary(self, terminalreporter: pytest.TerminalReporter) -> None:
+    def pytest_terminal_summary(self, terminalreporter: "pytest.TerminalReporter") -> None:
         for notice in self._notices:
             terminalreporter.line(f"rankwise: {notice}", yellow=True)
         mixed = {
-            t: row for t, row in sorted(self._letters.items()) if {*row.values()} >= {"F", "."}
+            test: row for test, row in sorted(self._rows.items()) if {"F", "."} <= {*row.values()}
         }
         if not mixed:
             return
-        names = Counter(test.partition("::")[2] for test in mixed)
-        short = all(count == 1 for count in names.values())
         terminalreporter.section("failures by rank count")
-        for line in grid({t.partition("::")[2] if short else t: row for t, row in mixed.items()}):
+        for line in grid(_without_files(mixed)):
             terminalreporter.line(line)
         # One command for each test function is enough, however many parameters it has.
-        smallest: dict[str, tuple[int, str]] = {}
-        for (test, size), command in sorted(self._commands.items(), key=lambda each: each[0][::-1]):
+        smallest: dict[str, str] = {}
+        for (_, test), command in sorted(self._commands.items()):
             if test in mixed:
-                smallest.setdefault(test.partition("[")[0], (size, command))
+                smallest.setdefault(test.partition("[")[0], command)
         terminalreporter.line("")
-        for _, command in smallest.values():
+        for command in smallest.values():
             terminalreporter.line(f"reproduce: {command}")
+
+
+def _letter_of(report: pytest.TestReport) -> str:
+    if report.failed:
+        return "F"
+    if report.skipped:
+        return "x" if hasattr(report, "wasxfail") else "s"
+    return "."
+
+
+def _without_files(rows: dict[str, dict[int, str]]) -> dict[str, dict[int, str]]:
+    """Leave out the tests' files, unless two tests would then have one name."""
+    shortened = {test.partition("::")[2]: row for test, row in rows.items()}
+    return shortened if len(shortened) == len(rows) else rows

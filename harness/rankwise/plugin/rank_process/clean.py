@@ -1,11 +1,12 @@
-"""A clean interpreter that collects the session's tests again, to be a template or a host.
+"""A clean interpreter that collects the session's tests again.
 
-It is a template when the first one has died, and a host where forking is unsafe.
+It becomes the template when the first one has died, and a rank process where forking is unsafe.
 """
 
 import json
 import os
 import sys
+from collections.abc import Generator
 from pathlib import Path
 
 import pytest
@@ -32,19 +33,25 @@ def clean_command(config: pytest.Config, only: Path | None = None) -> list[str]:
 
 
 class _Takeover:
+    """A pytest plugin that lets pytest collect, and then serves as `role` in place of its loop."""
+
     __name__ = "rankwise-clean"
 
     def __init__(self, only: str | None, role: str, fds: list[int], stdout: int) -> None:
         self._only, self._role, self._fds, self._stdout = only, role, fds, stdout
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
-    def pytest_load_initial_conftests(self, early_config: pytest.Config) -> object:
-        vars(early_config.known_args_namespace).update(cov_append=True)
+    def pytest_load_initial_conftests(
+        self, early_config: pytest.Config
+    ) -> Generator[None, object, object]:
+        early_config.known_args_namespace.cov_append = True
         return (yield)
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
-    def pytest_cmdline_main(self, config: pytest.Config) -> object:
-        vars(config.option).update({k: v for k, v in _NEUTRAL.items() if k in vars(config.option)})
+    def pytest_cmdline_main(self, config: pytest.Config) -> Generator[None, object, object]:
+        for name, value in _NEUTRAL.items():
+            if hasattr(config.option, name):
+                setattr(config.option, name, value)
         if self._only:
             config.args = [self._only]
         return (yield)
@@ -55,6 +62,7 @@ class _Takeover:
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtestloop(self, session: pytest.Session) -> None:
+        # Only now, so that the project's conftest files run before torch is imported.
         from rankwise.launch.fork_server import serve_as
         from rankwise.plugin.rank_process.item_runner import ItemRunner
 

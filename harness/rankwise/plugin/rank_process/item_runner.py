@@ -2,8 +2,9 @@
 
 import pickle
 import warnings
-from collections.abc import Generator, Sequence
+from collections.abc import Callable, Generator, Sequence
 from functools import partial
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
 import pytest
@@ -16,6 +17,7 @@ from rankwise.rank.context import Rank, this_rank
 from rankwise.rank.frames import describe
 from rankwise.rank.messages import Layout
 from rankwise.rank.world import seed_rank
+from rankwise.support import relying_on
 from rankwise.verdict.events import Phase, PhaseEnded
 
 if TYPE_CHECKING:
@@ -24,10 +26,12 @@ if TYPE_CHECKING:
 
 # These act on the whole test from the pytest process, and would act again in every rank.
 _OUTSIDE_ONLY = ("timeout", "rerunfailures", "pytest_timeout", "pytest_rerunfailures")
+# pytest only warns when a decorator hides that the test is a generator, whose body never ran.
+_RETURNED_GENERATOR = r"(?s).* returned <(class 'generator'>|generator object)"
 
 
 class ItemRunner:
-    """A `Runner`, and inside the rank, a pytest plugin."""
+    """The `Runner` of a pytest session: it runs the items that the supervisor names."""
 
     def __init__(self, session: pytest.Session) -> None:
         self._session, self._config = session, session.config
@@ -66,8 +70,9 @@ class ItemRunner:
             return []
         from rankwise.plugin.rank_process.thread_state import ThreadState
 
-        pytest_internals.remember_sources()
-        self._threads = ThreadState(config)
+        with relying_on("pytest", "thread ranks"):
+            pytest_internals.remember_sources()
+            self._threads = ThreadState(self._session)
         return [self._threads]
 
     def run(self, rank: Rank, task: RunItem | LeaveScopes) -> None:
@@ -81,11 +86,9 @@ class ItemRunner:
                 f"{'::'.join(task.item)} was not collected again in a clean interpreter. "
                 "A test's id must be the same in every process."
             )
-        self._once, self._failed_subtests[rank.number] = task.once, 0
-        shared = task.folder and task.folder.with_name(f"{task.folder.name}-shared")
-        self._config.stash[SHARED_FOLDER] = (
-            task.no_shared_folder or shared or "shared_tmp_path needs pytest's tmpdir plugin."
-        )
+        self._once = task.once
+        self._failed_subtests[rank.number] = 0
+        self._config.stash[SHARED_FOLDER] = _shared_folder(task)
         self._config.stash[TASK] = task
         if task.folder and rank.number not in self._started:
             own = task.folder.with_name(f"{task.folder.name}-rank{rank.number}")
@@ -102,9 +105,7 @@ class ItemRunner:
 
     def run_phases(self, item: pytest.Function, nextitem: pytest.Item | None) -> None:
         rank, hook = this_rank("a ranked test"), item.ihook
-        # pytest only warns when a decorator hides that the test is a generator, which never ran.
-        unrun = r"(?s).* returned <class 'generator'>"
-        warnings.filterwarnings("error", unrun, pytest.PytestReturnNotNoneWarning)
+        warnings.filterwarnings("error", _RETURNED_GENERATOR, pytest.PytestWarning)
 
         def tear_down() -> None:
             hook.pytest_runtest_teardown(item=item, nextitem=nextitem)
@@ -116,16 +117,22 @@ class ItemRunner:
             self._run_phase(rank, item, "call", partial(hook.pytest_runtest_call, item=item))
         self._run_phase(rank, item, "teardown", tear_down)
 
-    def _run_phase(self, rank: Rank, item: pytest.Function, phase: Phase, action: Any) -> bool:
+    def _run_phase(
+        self, rank: Rank, item: pytest.Function, phase: Phase, action: Callable[[], None]
+    ) -> bool:
+        """Returns whether the phase passed."""
         # Nothing is raised on, not even pytest.exit(): it is this rank's failure.
         call: pytest.CallInfo[None] = pytest.CallInfo.from_call(action, phase)
         report = item.ihook.pytest_runtest_makereport(item=item, call=call)
-        if phase == "call" and report.passed and (count := self._failed_subtests[rank.number]):
+        failed_subtests = self._failed_subtests[rank.number]
+        if phase == "call" and report.passed and failed_subtests:
+            noun = "subtest" if failed_subtests == 1 else "subtests"
             report.outcome = "failed"
-            report.longrepr = f"contains {count} failed subtest{'s' * (count > 1)}"
+            report.longrepr = f"contains {failed_subtests} failed {noun}"
         outcome = _outcome(item, report)
         error = call.excinfo.value if call.excinfo and outcome != "skipped" else None
-        summary, text = reports.brief(report), "" if outcome == "passed" else report.longreprtext
+        summary = reports.brief(report)
+        text = "" if outcome == "passed" else report.longreprtext
         if error is not None and outcome == "xfailed" and not text:
             text = describe(error)[1]
         report.sections = [(title, shorten(text)) for title, text in report.sections]
@@ -155,6 +162,8 @@ class ItemRunner:
 
 
 class _Protocol:
+    """A pytest plugin in the rank, which replaces pytest's way of running an item."""
+
     def __init__(self, runner: ItemRunner) -> None:
         self._runner = runner
 
@@ -164,7 +173,7 @@ class _Protocol:
         return True
 
     @pytest.hookimpl(tryfirst=True)
-    def pytest_fixture_setup(self, fixturedef: pytest.FixtureDef[Any]) -> None:
+    def pytest_fixture_setup(self, fixturedef: pytest_internals.FixtureDef[Any]) -> None:
         if once.is_once(fixturedef):  # one that the item names has been replaced by its value
             once.refuse_unforeseen(fixturedef.argname)
 
@@ -190,10 +199,21 @@ def _outcome(
     if report.skipped:
         return "xfailed" if hasattr(report, "wasxfail") else "skipped"
     # Under a strict xfail, a rank that passes is no failure if another fails as expected.
-    is_case = isinstance(item, pytest_internals.TestCaseFunction)
-    unexpected_pass = ("[XPASS(strict)]", *["Unexpected success"] * is_case)
-    failed = report.failed and not report.longreprtext.startswith(unexpected_pass)
-    return "failed" if failed else "passed"
+    unexpected_passes = ["[XPASS(strict)]"]
+    if isinstance(item, pytest_internals.TestCaseFunction):
+        unexpected_passes.append("Unexpected success")
+    if report.failed and not report.longreprtext.startswith(tuple(unexpected_passes)):
+        return "failed"
+    return "passed"
+
+
+def _shared_folder(task: RunItem) -> Path | str:
+    """The folder behind `shared_tmp_path`, or why there is none."""
+    if task.no_shared_folder:
+        return task.no_shared_folder
+    if task.folder is None:
+        return "shared_tmp_path needs pytest's tmpdir plugin."
+    return task.folder.with_name(f"{task.folder.name}-shared")
 
 
 def _note_warning(warning_message: warnings.WarningMessage, **_: object) -> None:

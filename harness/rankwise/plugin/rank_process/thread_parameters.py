@@ -18,6 +18,8 @@ _ATOMS = frozenset({type(None), bool, int, float, str, bytes})
 
 
 class _Holds(enum.IntEnum):
+    """The most that a value contains which a rank could change. What holds nothing is shared."""
+
     NOTHING = 0
     CONTAINERS = 1
     DATA = 2  # tensors, arrays, generators or modules
@@ -64,7 +66,7 @@ class OwnParameters:
         return holds
 
     def _contents(self, value: object, in_module: bool) -> _Holds:
-        def of(parts: Iterable[object], in_module: bool = in_module) -> _Holds:
+        def most_in(parts: Iterable[object], in_module: bool = in_module) -> _Holds:
             return max((self._survey(part, in_module) for part in parts), default=_Holds.NOTHING)
 
         if isinstance(value, torch.Tensor):
@@ -74,18 +76,18 @@ class OwnParameters:
         if isinstance(value, (np.ndarray, *_GENERATORS)):
             return _Holds.DATA
         if isinstance(value, _TRAINABLE):
-            of(vars(value).values(), in_module=True)
+            most_in(vars(value).values(), in_module=True)
             return _Holds.DATA
         if isinstance(value, dict):
-            return max(of([*value, *value.values()]), _Holds.CONTAINERS)
+            return max(most_in([*value, *value.values()]), _Holds.CONTAINERS)
         if isinstance(value, (list, set, deque, bytearray)):
-            return max(of(value), _Holds.CONTAINERS)
+            return max(most_in(value), _Holds.CONTAINERS)
         if isinstance(value, (tuple, frozenset)):
-            return of(value)
+            return most_in(value)
         if isinstance(value, SimpleNamespace):
-            return max(of(vars(value).values()), _Holds.CONTAINERS)
+            return max(most_in(vars(value).values()), _Holds.CONTAINERS)
         if dataclasses.is_dataclass(value) and not isinstance(value, (type, enum.Enum)):
-            return of(getattr(value, field.name, None) for field in dataclasses.fields(value))
+            return most_in(getattr(value, field.name, None) for field in dataclasses.fields(value))
         return _Holds.NOTHING
 
     def _copy_or_share(self, value: object) -> None:

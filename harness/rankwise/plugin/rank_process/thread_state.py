@@ -10,12 +10,16 @@ from typing import Any
 import pytest
 
 from rankwise.fake import patches
+from rankwise.patching import patch
 from rankwise.plugin import pytest_internals
+from rankwise.plugin.planning import plan_of
+from rankwise.plugin.pytest_internals import NO_ASSERTION_HOOKS, AssertionHooks
 from rankwise.plugin.rank_process.thread_parameters import OwnParameters
 from rankwise.rank import context
 
 
 def _running() -> int:
+    """The number of the rank whose turn it is; -1 outside any rank."""
     return context.running.number if context.running else -1
 
 
@@ -25,7 +29,7 @@ class _PerRank:
     def __init__(self, name: str, fresh: Callable[[Any], object]) -> None:
         self._name, self._table, self._fresh = name, f"{name} by rank", fresh
 
-    def __get__(self, instance: object, owner: type) -> Any:
+    def __get__(self, instance: object, owner: type) -> object:
         state = vars(instance)
         values, rank = state.setdefault(self._table, {}), _running()
         if rank not in values:
@@ -79,53 +83,66 @@ class _LogRouter(logging.Handler):
 class ThreadState:
     """A `RankState`. What cannot be an attribute for each rank is swapped at each handover."""
 
-    def __init__(self, config: pytest.Config) -> None:
-        for owner, name, fresh in pytest_internals.attributes_of_a_run(config):
-            setattr(owner, name, _PerRank(name, fresh))
+    def __init__(self, session: pytest.Session) -> None:
+        reason = "each thread rank runs a test of its own"
+        items = (item for item in session.items if isinstance(item, pytest.Function))
+        ranked = next(filter(plan_of, items))
+        for owner, name, fresh in pytest_internals.attributes_of_a_run(session.config, ranked):
+            patch(owner, name, _PerRank(name, fresh), reason=reason, new=True)
         pytest_internals.replace_log_catching(_LogRouter().catching)
-        self._pristine: dict[pytest.Item, dict[str, Any]] = {}
-        self._items: dict[int, tuple[pytest.Item, dict[str, Any]]] = {}
-        self._assertion_hooks: dict[int, tuple[Any, Any, Any]] = {}
-        self._patches: defaultdict[int, list[pytest.MonkeyPatch]] = defaultdict(list)
+        pytest_internals.swap_assertion_hooks(NO_ASSERTION_HOOKS)
+        self._pristine: dict[pytest.Item, dict[str, object]] = {}  # attributes, before any run
+        self._items: dict[int, tuple[pytest.Item, dict[str, object]]] = {}
+        self._assertion_hooks: dict[int, AssertionHooks] = {}
         self._parameters: defaultdict[int, OwnParameters] = defaultdict(OwnParameters)
-        self._follow_monkeypatches()
+        self._monkeypatches = _MonkeyPatches()
 
     def begin(self, rank: int, item: pytest.Function) -> None:
+        """Give the rank its own attributes of the item, and its own copy of the parameters."""
         _ = item.location  # which is cached: in the pristine state, it serves every rank
         item.__dict__ = dict(self._pristine.setdefault(item, vars(item)))
         self._items[rank] = item, vars(item)
         if hasattr(item, "callspec"):
             own = self._parameters[rank].copy(item.callspec.params, vars(item.module).values())
             item.callspec = dataclasses.replace(item.callspec, params=own)
-        for patch in self._patches.pop(rank, ()):
-            if any(pytest_internals.changes_of(patch)):
-                self._patches[rank].append(patch)
-            else:
-                patches.forget(patch)
+        self._monkeypatches.forget_undone(rank)
 
     def leave(self, rank: int) -> None:
-        self._assertion_hooks[rank] = pytest_internals.swap_assertion_hooks((None, None, None))
+        self._assertion_hooks[rank] = pytest_internals.swap_assertion_hooks(NO_ASSERTION_HOOKS)
 
     def enter(self, rank: int) -> None:
         if rank in self._items:
-            item, state = self._items[rank]
-            item.__dict__ = state
-        pytest_internals.swap_assertion_hooks(self._assertion_hooks.get(rank, (None, None, None)))
+            item, attributes = self._items[rank]
+            item.__dict__ = attributes
+        pytest_internals.swap_assertion_hooks(self._assertion_hooks.get(rank, NO_ASSERTION_HOOKS))
 
-    def _follow_monkeypatches(self) -> None:
+
+class _MonkeyPatches:
+    """Applies the changes of a rank's `MonkeyPatch` only while that rank runs."""
+
+    def __init__(self) -> None:
+        self._by_rank: defaultdict[int, list[pytest.MonkeyPatch]] = defaultdict(list)
+        self._absent = pytest_internals.absent_in_monkeypatch()
+        pytest_internals.changes_of(pytest.MonkeyPatch())  # raises now, if it cannot work
         initialise = pytest.MonkeyPatch.__init__
 
-        def initialise_and_note(patch: pytest.MonkeyPatch) -> None:
-            initialise(patch)
-            self._patches[_running()].append(patch)
-            patches.follow(patch, _lift_monkeypatch)
+        def initialise_and_follow(monkey: pytest.MonkeyPatch) -> None:
+            initialise(monkey)
+            self._by_rank[_running()].append(monkey)
+            patches.follow(monkey, self._lift)
 
-        setattr(pytest.MonkeyPatch, "__init__", initialise_and_note)  # noqa: B010
+        reason = "one thread rank's changes must not reach another"
+        patch(pytest.MonkeyPatch, "__init__", initialise_and_follow, reason=reason)
 
+    def forget_undone(self, rank: int) -> None:
+        for monkey in self._by_rank.pop(rank, ()):
+            if any(pytest_internals.changes_of(monkey)):
+                self._by_rank[rank].append(monkey)
+            else:
+                patches.forget(monkey)
 
-def _lift_monkeypatch(patch: pytest.MonkeyPatch, steps: patches.Steps) -> None:
-    attributes, items = pytest_internals.changes_of(patch)
-    for lift, changes in ((patches.lift_attribute, attributes), (patches.lift_item, items)):
-        for holder, key, before in reversed(changes):
-            absent = before is pytest_internals.ABSENT
-            lift(holder, key, patches.ABSENT if absent else before, steps)
+    def _lift(self, monkey: pytest.MonkeyPatch, steps: patches.Steps) -> None:
+        attributes, items = pytest_internals.changes_of(monkey)
+        for lift, changes in ((patches.lift_attribute, attributes), (patches.lift_item, items)):
+            for holder, key, before in reversed(changes):
+                lift(holder, key, patches.ABSENT if before is self._absent else before, steps)

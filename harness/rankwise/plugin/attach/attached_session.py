@@ -10,35 +10,32 @@ from typing import Any, NamedTuple
 
 import pytest
 
-from rankwise.launch.attached.seat import Seat
+from rankwise.launch.attached.launched import LaunchedProcess
 from rankwise.launch.template import Template
 from rankwise.plugin import options, pytest_internals
-from rankwise.plugin.attach.agreement import Outlook
-from rankwise.plugin.collection import plan_of
+from rankwise.plugin.attach.agreement import Manifest
+from rankwise.plugin.planning import plan_of
 from rankwise.plugin.pytest_process import reproduce
 from rankwise.plugin.pytest_process.sources import LocalSource
 from rankwise.plugin.rank_process.clean import clean_command
 from rankwise.plugin.tasks import Address, LeaveScopes, RunItem, address_of
+from rankwise.support import Unsupported, relying_on
 
 _LEAST_SECONDS_TO_MEET = 120.0
-_SHARED_OPTIONS = {
-    "default_backends": "rank_backend",
-    **{name: f"rank_{name}" for name in ("device", "timeout", "seed", "reuse")},
-}
 
 
 class Greeting(NamedTuple):
-    """From rank 0."""
+    """What rank 0 tells every process before they compare their sessions."""
 
     root: Path
     marker: Path | None  # a file in its temporary folder
 
 
-class Member:
-    """A pytest plugin, and its relay's `Agent`."""
+class AttachedSession:
+    """A pytest plugin in a launched process, and the `Agent` of its relay."""
 
-    def __init__(self, config: pytest.Config, seat: Seat, refusal: str) -> None:
-        self.config, self.seat, self.refusal = config, seat, refusal
+    def __init__(self, config: pytest.Config, process: LaunchedProcess, refusal: str) -> None:
+        self.config, self.process, self.refusal = config, process, refusal
         self.session: pytest.Session | None = None
         self.source: LocalSource | None = None
         self.seconds_to_meet = max(config.stash[options.KEY].timeout, _LEAST_SECONDS_TO_MEET)
@@ -68,14 +65,20 @@ class Member:
     def pytest_keyboard_interrupt(self, excinfo: pytest.ExceptionInfo[BaseException]) -> None:
         self.refusal = excinfo.exconly()
         if excinfo.errisinstance(KeyboardInterrupt):
-            self.meeting_is_due = False  # the user is not to wait for the other hosts
+            self.meeting_is_due = False  # the user is not to wait for the other machines
 
     def fork_template(self, session: pytest.Session) -> None:
         """It comes before the meeting, whose threads and connections no rank may inherit."""
-        if not (self.refusal or self.config.option.collectonly) and any(
-            map(plan_of, session.items)
-        ):
-            self.source = LocalSource(session)
+        ranked = next(filter(plan_of, session.items), None)
+        if ranked is None or self.refusal or self.config.option.collectonly:
+            return
+        try:
+            with relying_on("pytest", "ranked tests"):
+                pytest_internals.require(ranked)
+        except Unsupported as error:
+            self.refusal = str(error)
+            return
+        self.source = LocalSource(session)
 
     @property
     def template(self) -> Template:
@@ -83,7 +86,7 @@ class Member:
             raise LookupError("this process has no ranked test to run")
         return self.source.launcher.template
 
-    def greet(self, greeting: Any) -> Outlook:
+    def greet(self, greeting: Any) -> Manifest:
         self._their_root = greeting.root
         self._sees_folder = greeting.marker is not None and os.path.exists(greeting.marker)
         items = self.session.items if self.session else []
@@ -92,7 +95,7 @@ class Member:
             for path, *names in map(address_of, items)
         )
         settings = tuple(self._settings())
-        return Outlook(self.refusal, settings, tests, self._errors, self._sees_folder)
+        return Manifest(self.refusal, settings, tests, self._errors, self._sees_folder)
 
     def command_for(self, file: str) -> Sequence[str]:
         return clean_command(self.config, Path(self._here((file,))[0]))
@@ -109,7 +112,7 @@ class Member:
         return task
 
     def _here(self, address: Address) -> Address:
-        """Hosts may keep the project at different paths."""
+        """Machines may keep the project at different paths."""
         inside = os.path.relpath(address[0], self._their_root)
         return os.path.normpath(self.config.rootpath / inside), *address[1:]
 
@@ -118,12 +121,11 @@ class Member:
         with suppress(metadata.PackageNotFoundError):
             yield f"rankwise=={metadata.version('rankwise')}"
         chosen = self.config.stash[options.KEY]
-        for field, name in _SHARED_OPTIONS.items():
-            value = getattr(chosen, field)
-            if isinstance(value, bool | None):
-                yield from [options.flag(name)] * bool(value)
-            else:
-                yield f"{options.flag(name)}={_as_typed(value)}"
+        for name, option in options.OPTIONS.items():
+            value = getattr(chosen, name)
+            if not option.shared or value is None or value is False:
+                continue
+            yield option.flag if value is True else f"{option.flag}={_as_typed(value)}"
         root = str(self.config.rootpath)
         yield from sorted(word.replace(root, ".") for word in reproduce.other_options(self.config))
 

@@ -11,7 +11,9 @@ class NotLaunched(ValueError):
     """The environment is not one that torchrun made."""
 
 
-class Seat(NamedTuple):
+class LaunchedProcess(NamedTuple):
+    """A process that torchrun started, as its environment describes it."""
+
     rank: int
     size: int
     local_rank: int
@@ -20,16 +22,18 @@ class Seat(NamedTuple):
     machine: str
 
     @property
-    def one_node(self) -> bool:
+    def one_machine(self) -> bool:
         return self.local_size == self.size
 
     def __str__(self) -> str:
         return f"rank {self.rank} on {self.machine}"
 
 
-def read_seat() -> Seat:
-    if missing := [name for name in (*_NUMBERS, "MASTER_ADDR") if not os.environ.get(name)]:
-        raise NotLaunched(f"{', '.join(missing)} {'are' if missing[1:] else 'is'} not set")
+def this_process() -> LaunchedProcess:
+    missing = [name for name in (*_NUMBERS, "MASTER_ADDR") if not os.environ.get(name)]
+    if missing:
+        verb = "is" if len(missing) == 1 else "are"
+        raise NotLaunched(f"{', '.join(missing)} {verb} not set")
     for name in _NUMBERS:
         if not os.environ[name].isdecimal():
             raise NotLaunched(f"{name} is {os.environ[name]!r}, which is not a number")
@@ -37,4 +41,4 @@ def read_seat() -> Seat:
     if rank >= size:
         raise NotLaunched(f"RANK is {rank}, and WORLD_SIZE only {size}")
     master = os.environ["MASTER_ADDR"].strip("[]"), port
-    return Seat(rank, size, local_rank, local_size, master, socket.gethostname())
+    return LaunchedProcess(rank, size, local_rank, local_size, master, socket.gethostname())
