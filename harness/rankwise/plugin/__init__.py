@@ -59,7 +59,8 @@ def pytest_runtestloop(session: pytest.Session) -> Generator[None, object, objec
     # An attached session and a clean interpreter each have a loop of their own.
     if config.stash[options.KEY].attach or config.pluginmanager.has_plugin("rankwise-clean"):
         return (yield)
-    ranked = next(filter(plan_of, session.items), None)
+    # Before pytest 8, the session of xdist's controller has no items.
+    ranked = next(filter(plan_of, getattr(session, "items", ())), None)
     if ranked is None or config.option.collectonly:
         return (yield)
     try:
