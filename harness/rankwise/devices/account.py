@@ -4,6 +4,8 @@ sim charges each allocation as it is made. CUDA counts by process, so there a ra
 the change in that count while its account was in use: thread ranks run one at a time.
 """
 
+from collections.abc import Callable
+
 import torch
 
 
@@ -25,20 +27,33 @@ class Account:
             self.peak = self.current
 
 
-_in_use = Account()
+def _no_account() -> Account | None:
+    return None
+
+
+_find_account: Callable[[], Account | None] = _no_account
+_outside_ranks = Account()
 _cuda_bytes_charged = 0
 
 
-def use_account(account: Account) -> None:
-    """Charge new allocations to `account`. On sim, a free is credited to whichever was charged."""
-    global _in_use
-    if torch.cuda.is_initialized():
-        settle_cuda(_in_use)
-    _in_use = account
+def charge_to(find_account: Callable[[], Account | None]) -> None:
+    """Charge each new allocation to the running rank's account, which `find_account` gives.
+
+    On sim, a free is credited to the account that was charged.
+    """
+    global _find_account
+    end_turn()
+    _find_account = find_account
 
 
 def account_in_use() -> Account:
-    return _in_use
+    return _find_account() or _outside_ranks
+
+
+def end_turn() -> None:
+    """Bring the account in use up to date, before another takes its place."""
+    if torch.cuda.is_initialized():
+        settle_cuda(account_in_use())
 
 
 def unsettled_cuda_bytes() -> tuple[int, int]:

@@ -65,6 +65,7 @@ class RankProcess:
             reporting.install()
         patch(pdb, "set_trace", self._breakpoint, reason="a rank has no terminal of its own")
         torch_internals.use_debugger(lambda: context.this_rank("dist.breakpoint()").debugger())
+        account.charge_to(_account_of_running_rank)
         self.prepare_ranks()
         os.register_at_fork(after_in_child=self._disown)
         self._start_own_thread(self._listen)
@@ -78,7 +79,6 @@ class RankProcess:
     def prepare_ranks(self) -> None:
         (rank,) = self.ranks.values()
         context.running = rank
-        account.use_account(rank.account)
         with relying_on("torch", "ranks"):
             waiting.install()
         self.runner.prepare(self.placement.layout)
@@ -217,6 +217,10 @@ class RankProcess:
         context.running = None
         self.channel.socket.close()
         stdio.forget_signals()
+
+
+def _account_of_running_rank() -> account.Account | None:
+    return context.running.account if context.running else None
 
 
 def save_coverage() -> None:

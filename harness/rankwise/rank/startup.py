@@ -98,7 +98,7 @@ def _choose_class(placement: Placement) -> "type[RankProcess]":
     one_rank = _load_rank_process()
     if placement.rank is not None:
         return one_rank
-    with relying_on("torch", "the threads backend"):
+    with relying_on("torch", "thread ranks"):
         from rankwise.rank.thread_process import ThreadRanksProcess
     return ThreadRanksProcess
 

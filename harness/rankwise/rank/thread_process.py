@@ -11,7 +11,6 @@ from rankwise.rank.context import Rank
 from rankwise.rank.messages import Aside, Job, Probe, Turn
 from rankwise.rank.process import RankProcess, save_coverage
 from rankwise.rank.refusal import refuse_job
-from rankwise.support import relying_on
 from rankwise.verdict.events import Stalled
 
 
@@ -26,16 +25,14 @@ class ThreadRanksProcess(RankProcess):
         states: list[fake.RankState] = [self, stdio.Descriptors()]
         states += self.runner.prepare(self.placement.layout)
         observers = [rank.observer for rank in self.ranks.values()]
-        with relying_on("torch", "the threads backend"):
-            self._world = fake.ThreadWorld(len(self.ranks), observers, states)
+        self._world = fake.ThreadWorld(len(self.ranks), observers, states)
 
     def enter(self, rank: int) -> None:
         context.running = self.ranks[rank]
-        account.use_account(context.running.account)
         self.write(self._turns[rank])
 
     def leave(self, rank: int) -> None:
-        """The next rank's `enter` replaces all that this one's set."""
+        account.end_turn()
 
     def run(self, job: Job) -> None:
         def body(number: int) -> None:

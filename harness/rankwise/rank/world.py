@@ -36,8 +36,7 @@ def choose_device(placement: Placement, rank: int) -> torch.device:
     if placement.layout.device == "sim":
         with relying_on("torch", "the sim device"):
             from rankwise.devices import sim
-
-            return sim.register()
+        return sim.register()
     if placement.layout.device == "cuda":
         return torch.device("cuda", gpu_of(placement, rank))
     return torch.device("cpu")

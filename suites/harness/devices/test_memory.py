@@ -45,13 +45,13 @@ def test_sim_counts_bytes_exactly_and_without_the_garbage_collector(rank_device)
 
 @on_sim
 def test_a_free_is_credited_to_the_account_that_was_charged(rank_device):
-    own, first, second = account.account_in_use(), sim.Account(), sim.Account()
-    sim.use_account(first)
+    own, first, second = account._find_account, sim.Account(), sim.Account()
+    account.charge_to(lambda: first)
     x = torch.zeros(10, device=rank_device)
-    sim.use_account(second)
+    account.charge_to(lambda: second)
     y = x.double()
     del x
-    sim.use_account(own)
+    account.charge_to(own)
     assert (first.current, first.peak, second.current) == (0, 40, y.nbytes)
 
 
@@ -71,7 +71,8 @@ def test_the_cpu_has_no_count():
 def allocate_on_cuda(monkeypatch):
     """Stands in for the counters of CUDA's allocator, which cover the whole process."""
     process = sim.Account()
-    monkeypatch.setattr(account, "_in_use", sim.Account())
+    monkeypatch.setattr(account, "_outside_ranks", sim.Account())
+    monkeypatch.setattr(account, "_find_account", lambda: None)
     monkeypatch.setattr(account, "_cuda_bytes_charged", 0)
     monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
@@ -83,13 +84,13 @@ def allocate_on_cuda(monkeypatch):
 
 def test_thread_ranks_on_cuda_are_charged_for_their_own_turns(allocate_on_cuda):
     cuda, first, second = torch.device("cuda", 0), sim.Account(), sim.Account()
-    sim.use_account(first)
+    account.charge_to(lambda: first)
     allocate_on_cuda(500)
     allocate_on_cuda(-400)
-    sim.use_account(second)
+    account.charge_to(lambda: second)
     allocate_on_cuda(30)
     assert memory.read(cuda, second, reset_peak=False) == DeviceMemory(30, 30)
-    sim.use_account(first)
+    account.charge_to(lambda: first)
     allocate_on_cuda(50)
     allocate_on_cuda(-10)
     assert memory.read(cuda, first, reset_peak=True) == DeviceMemory(140, 500)

@@ -3,7 +3,7 @@
 Importing this package changes nothing in torch. `register()` does, for the life of the process.
 """
 
-from rankwise.devices.account import Account, use_account
+from rankwise.devices.account import Account
 from rankwise.devices.sim.registration import prepare, register
 
-__all__ = ["Account", "prepare", "register", "use_account"]
+__all__ = ["Account", "prepare", "register"]
