@@ -210,3 +210,33 @@ def test_what_only_nccl_offers(rank, world_size):
         dist.broadcast(shared, 0, async_op=True)
     batch.wait()
     assert (summed.item(), shared.item()) == (world_size, 0)
+
+
+needs_gather_single = pytest.mark.skipif(
+    not hasattr(dist, "gather_single"), reason="this torch has no gather_single"
+)
+
+
+@needs_gather_single
+@pytest.mark.ranks(3, backend="threads", only=True)
+def test_a_gather_into_one_tensor_holds_what_a_gather_into_a_list_does(rank):
+    own = torch.arange(2.0) + 10 * rank
+    parts = [zeros(2) for _ in range(3)]
+    dist.gather(own, parts if rank == 1 else None, dst=1)
+    for whole in (zeros(6), zeros(3, 2)):
+        with rankwise.calls() as made:
+            dist.gather_single(own, whole if rank == 1 else None, dst=1)
+        assert str(made) == "gather_into_tensor float32[2] to 1"
+        assert torch.equal(whole.flatten(), torch.cat(parts))
+    for phrase, whole in (("expected 6 elements", zeros(5)), ("contiguous", zeros(2, 3).t())):
+        with pytest.raises(RuntimeError, match=phrase):
+            dist.gather_single(own, whole, dst=rank)
+
+
+@needs_gather_single
+@pytest.mark.ranks(2, backend="gloo", only=True)
+def test_a_gather_into_one_tensor_is_observed_and_then_refused_by_gloo_itself(rank):
+    with rankwise.calls() as made, pytest.raises(RuntimeError, match="gloo does not support"):
+        dist.gather_single(ones(2), zeros(4), dst=0)
+    assert str(made) == "gather_into_tensor float32[2] to 0"
+    dist.barrier()
