@@ -14,17 +14,23 @@ from expecttest import assert_expected_inline
 from torch.nn.parallel import DistributedDataParallel
 
 import rankwise
+from suites.harness.probes import A_WHILE, ENOUGH, Probes, Turns
 
 BOTH = ["gloo", "threads"]
-# Longer than the supervisor takes to probe the ranks twice and to run out of patience.
-A_WHILE = 0.8
 
 pytestmark = [pytest.mark.ranks(3, backend=BOTH, only=True), pytest.mark.filterwarnings("error")]
 
 
-def test_a_slow_rank(rank, world_size):
+@pytest.fixture
+def probes(rank, request, shared_tmp_path, monkeypatch):
+    if "threads" in request.node.callspec.id:
+        return Turns()
+    return Probes(shared_tmp_path, rank, monkeypatch)
+
+
+def test_a_slow_rank(rank, world_size, probes):
     if rank == 1:
-        time.sleep(A_WHILE)
+        probes.keep_waiting(0, 2)
     dist.all_reduce(total := torch.ones(1))
     assert total.item() == world_size
 
@@ -44,11 +50,12 @@ def test_objects_of_different_sizes(rank, world_size):
     assert mine == ["x" * 1000 * rank]
 
 
-def test_a_rank_outside_a_subgroup_finishes_early(rank):
+def test_a_rank_outside_a_subgroup_finishes_early(rank, probes):
     pair = dist.new_group([0, 2])
     if rank == 1:
         return
-    time.sleep(A_WHILE * (rank == 2))
+    if rank == 2:
+        probes.keep_waiting(0)
     dist.all_reduce(total := torch.ones(1), group=pair)
     assert total.item() == 2
 
@@ -90,14 +97,14 @@ def test_ddp_join(rank):
     assert model.module.bias.grad is not None
 
 
-def test_a_message_sent_from_a_slow_backward(rank):
+def test_a_message_sent_from_a_slow_backward(rank, probes):
     """DDP's first bucket is then under way, and rank 1 has not joined it yet."""
     layers = torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.Linear(2, 2))
     model = DistributedDataParallel(layers, bucket_cap_mb=1e-6, find_unused_parameters=True)
     data = torch.ones(2, requires_grad=True)
 
     def tell_rank_1(_):
-        time.sleep(A_WHILE)
+        probes.keep_waiting(1)
         dist.send(torch.ones(1), 1)
 
     loss = model(data).sum()
@@ -127,10 +134,15 @@ def test_a_teardown_may_receive_what_a_test_sends(rank, request):
 
 
 @pytest.mark.ranks(2, backend="gloo", only=True)
-def test_a_background_thread_breaks_the_cycle(rank):
-    timer = threading.Timer(A_WHILE, dist.send, [torch.ones(1), 1])
+def test_a_background_thread_breaks_the_cycle(rank, probes):
+    def send_once_both_are_seen_waiting():
+        if probes.found_waiting(0, 1):
+            dist.send(torch.ones(1), 1)
+        else:
+            threading.Timer(A_WHILE, send_once_both_are_seen_waiting).start()
+
     if rank == 0:
-        timer.start()
+        send_once_both_are_seen_waiting()
     dist.recv(message := torch.empty(1), 1 - rank)
     if rank == 1:
         dist.send(message + 1, 0)
@@ -152,11 +164,12 @@ def test_a_background_checkpoint(rank, shared_tmp_path):
 
 
 @pytest.mark.ranks(2, backend="gloo", only=True)
-def test_a_wait_with_a_timeout_is_no_deadlock(rank):
+def test_a_wait_with_a_timeout_is_no_deadlock(rank, probes):
     groups = [dist.new_group(), dist.new_group()]
     first = dist.all_reduce(torch.ones(1), group=groups[rank], async_op=True)
-    with pytest.raises(RuntimeError, match="timed out"):
-        first.wait(timedelta(seconds=A_WHILE))
+    for _ in probes.until_probed():
+        with pytest.raises(RuntimeError, match="timed out"):
+            first.wait(timedelta(seconds=A_WHILE))
     dist.barrier()
     dist.all_reduce(torch.ones(1), group=groups[1 - rank])
     first.wait()
@@ -206,7 +219,7 @@ def test_compiled_code_is_observed(world_size):
 
 
 @pytest.mark.ranks(2, backend="gloo", device="sim", only=True)
-def test_a_probe_keeps_no_tensor_alive(rank, rank_device, monkeypatch):
+def test_a_probe_keeps_no_tensor_alive(rank, rank_device, monkeypatch, probes):
     send = socket.socket.sendall  # slow, as on a busy machine, so that the rank runs meanwhile
     monkeypatch.setattr(socket.socket, "sendall", lambda *args: time.sleep(0.01) or send(*args))
 
@@ -215,7 +228,9 @@ def test_a_probe_keeps_no_tensor_alive(rank, rank_device, monkeypatch):
         return sum(len(tensor) for _ in range(1000))
 
     if rank == 1:
-        time.sleep(A_WHILE)  # while rank 0's call is unmatched, it is probed
+        # While rank 0's call is unmatched, it is probed.
+        while len(probes.answers(0)) < 3 * ENOUGH:
+            time.sleep(0.02)
     work = dist.barrier(async_op=True)
     while not work.is_completed():
         hold_a_tensor()
