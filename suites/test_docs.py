@@ -16,6 +16,7 @@ import shardwise
 from suites.harness.sessions import ROOT, run_pytest
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PREFIXES = {rankwise: ["rankwise"], shardwise: ["shardwise", "sw"]}
 BLOCK = re.compile(
     r"^```python\n(.*?)^```\n(?:\n```report\n(.*?)^```\n)?", re.DOTALL | re.MULTILINE
 )
@@ -39,10 +40,10 @@ TESTS = [each for each in examples() if re.search(r"^ *def test_", each.source, 
 SCRIPTS = [each for each in examples() if each not in TESTS]
 
 
-def session_of(folder, chosen):
+def session_of(folder, chosen, cold=False):
     for example in chosen:
         (folder / example.file).write_text(example.source)
-    return run_pytest(folder, "--tb=short")
+    return run_pytest(folder, "--tb=short", cold=cold)
 
 
 def assert_shown(report, session):
@@ -51,7 +52,8 @@ def assert_shown(report, session):
 
 
 def test_the_tests_pass(tmp_path):
-    session = session_of(tmp_path, [example for example in TESTS if not example.report])
+    """In a new interpreter, so that one session runs from end to end just as a user's does."""
+    session = session_of(tmp_path, [example for example in TESTS if not example.report], cold=True)
     assert (session.status, set(session.outcomes.values())) == (0, {"passed"}), session.output
 
 
@@ -82,7 +84,29 @@ def test_links_lead_somewhere(page):
         assert anchor in ("", *anchors), f"{file}#{anchor}"
 
 
+def mentions(text, package, name):
+    """Whether the text has the name as code. Alone in backticks, a plain word may mean anything."""
+    forms = [rf"\b(?:{'|'.join(PREFIXES[package])})\.{name}\b", rf"`@?{name}\("]
+    if not re.fullmatch("[a-z]+", name):
+        forms.append(rf"`{name}[`.]")
+    return any(re.search(form, text) for form in forms)
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("Call `rankwise.run`.", True),
+        ("`run(function)` returns a list.", True),
+        ("Tests run on ranks.", False),
+        ("The script `run`, or `subprocess.run(command)`.", False),
+        ("`rankwise.runner` and `sw.run`", False),
+    ],
+)
+def test_only_code_counts_as_a_mention(text, expected):
+    assert mentions(text, rankwise, "run") == expected
+
+
 @pytest.mark.parametrize("package", [rankwise, shardwise], ids=lambda package: package.__name__)
 def test_every_public_name_is_in_the_manual(package):
     manual = "".join(page.read_text() for page in PAGES)
-    assert [name for name in package.__all__ if name not in manual] == []
+    assert [name for name in package.__all__ if not mentions(manual, package, name)] == []
