@@ -106,8 +106,12 @@ def test_descriptors_files_and_memory_stay_flat(tmp_path):
     assert after["files"] == before["files"]
     for process in ("pytest", "template"):
         assert after[process]["descriptors"] == before[process]["descriptors"]
-        # pytest itself keeps a few kB of reports for each test.
-        assert after[process]["kB"] - before[process]["kB"] < 8_000 + 12 * tests
+        # The calls and the output must pass through without piling up.
+        assert after[process]["peak kB"] - before[process]["peak kB"] < 8_000 + 12 * tests
+    between = session["test_between"].properties
+    # pytest itself keeps each test's reports and fixtures.
+    assert between["bytes in pytest"] < 100_000 + 20_000 * tests
+    assert between["bytes in template"] - before["bytes in template"] < 30_000 + 500 * tests
     (output,) = session["test_much_output[gloo-2ranks]"].sections.values()
     assert output.startswith("first line") and output.endswith("last line\n")
     assert "bytes left out" in output
