@@ -2,17 +2,22 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
-# A file at a time, so that a session which many tests of a file share is run once.
-PYTEST := $(BIN)/pytest -n auto --dist=loadfile
+# A file at a time, so that a session which many tests of a file share is run once. In the order of
+# collection, as xdist would leave for last the files with few tests, and those are the slow ones.
+PYTEST := $(BIN)/pytest -n auto --dist=loadfile --no-loadscope-reorder
+# Else each process compiles the packages and the tests again.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: regressions test lint bench
 
 regressions: $(INSTALLED)
 	$(BIN)/pytest -n auto suites/regressions
 
+# The first run has fresh ranks for each test. The others are not about that, and reuse theirs.
 test: $(INSTALLED)
-	$(PYTEST)
-	$(PYTEST) --rank-backend=threads suites/regressions suites/upstream
+	$(PYTEST) --ignore=suites/runtime
+	$(PYTEST) --rank-reuse suites/runtime
+	$(PYTEST) --rank-reuse --rank-backend=threads suites/regressions suites/upstream
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check
