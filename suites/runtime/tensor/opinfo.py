@@ -21,11 +21,14 @@ TOLERANCE = {"rtol": 1e-3, "atol": 1e-3, "equal_nan": True}
 SAMPLES_AN_OP = 3
 MOST_ELEMENTS = 20_000
 
-OPS = {
-    op.full_name: op
-    for op in op_db
-    if op.supports_dtype(DTYPE, "cpu") and not op.has_nondeterministic_output
-}
+
+def has_an_oracle(op):
+    # Older torch has no such flag, and there `empty` and its like are known by their names.
+    is_arbitrary = getattr(op, "has_nondeterministic_output", "empty" in op.name)
+    return op.supports_dtype(DTYPE, "cpu") and not is_arbitrary
+
+
+OPS = {op.full_name: op for op in op_db if has_an_oracle(op)}
 
 
 def is_tensor(value):
