@@ -68,7 +68,7 @@ def compile_command() -> list[str]:
         "-DNDEBUG",
         f"-D_GLIBCXX_USE_CXX11_ABI={int(torch.compiled_with_cxx11_abi())}",
         "-isystem",
-        str(_torch_folder() / "include"),
+        str(_torch_library().parents[1] / "include"),
         str(SOURCES / "device.cpp"),
     ]
 
@@ -79,7 +79,7 @@ def _compile(command: Sequence[str], target: Path) -> None:
         stale.unlink(missing_ok=True)
     draft = target.with_suffix(f".{os.getpid()}.draft")
     options = ["-O1", "-shared", "-fPIC", "-fvisibility=hidden", "-o", str(draft)]
-    options += [f"-L{_torch_folder() / 'lib'}", "-lc10", "-ltorch_cpu"]
+    options += [f"-L{_torch_library().parent}", "-lc10", "-ltorch_cpu"]
     if sys.platform == "darwin":
         options += ["-undefined", "dynamic_lookup"]  # Python's functions are found at load time.
     result = subprocess.run(
@@ -102,8 +102,10 @@ def _compile(command: Sequence[str], target: Path) -> None:
     draft.replace(target)
 
 
-def _torch_folder() -> Path:
-    return Path(torch.__file__).parent
+def _torch_library() -> Path:
+    """Under conda, torch's folder has only a link to it, and the headers are beside the file."""
+    suffix = "dylib" if sys.platform == "darwin" else "so"
+    return (Path(torch.__file__).parent / "lib" / f"libtorch_cpu.{suffix}").resolve()
 
 
 def _cache() -> Path:
@@ -113,8 +115,8 @@ def _cache() -> Path:
 def _fingerprint() -> str:
     """Differs between any two builds of torch, and any two versions of the source."""
     # conda's builds of one version differ in nothing but their library.
-    sizes = [path.stat().st_size for path in sorted(_torch_folder().glob("lib/libtorch_cpu.*"))]
-    build = (torch.__version__, torch.version.git_version, sizes, platform.machine())
+    size = _torch_library().stat().st_size
+    build = (torch.__version__, torch.version.git_version, size, platform.machine())
     digest = hashlib.sha256(repr((build, platform.libc_ver())).encode())
     for path in sorted([*SOURCES.glob("*.h"), *SOURCES.glob("*.cpp")]):
         digest.update(path.read_bytes())

@@ -55,6 +55,8 @@ ON_DEVICE: dict[str, Kernel] = {
     "native_dropout": _dropout,
     # The CPU's result has no memory behind it.
     "_efficientzerotensor": torch.ops.aten.zeros.default,
+    "_use_cudnn_ctc_loss": lambda *args: False,
+    "_use_cudnn_ctc_loss.Tensor": lambda *args: False,
     "mm.dtype": _in_dtype(torch.mm),
     "bmm.dtype": _in_dtype(torch.bmm),
     "addmm.dtype": _in_dtype(torch.addmm),

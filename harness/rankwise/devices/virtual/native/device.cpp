@@ -1,6 +1,7 @@
 // Makes "cuda" a working device on a machine with no GPU: the functions that library.py calls.
 // The headers are compiled as one unit, since nearly all of a build's time goes into torch's own.
 // Only these functions are exported.
+#include <ATen/Context.h>
 #include <c10/util/ScopeExit.h>
 #include <pthread.h>
 
