@@ -201,6 +201,36 @@ def test_a_data_loader_pins_its_batches(workers):
     assert total.item() == 28
 
 
+@pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
+def test_a_forked_worker_cannot_use_a_gpu():
+    torch.ones(1, device="cuda")
+    loader = DataLoader(
+        [torch.ones(1)],
+        num_workers=1,
+        collate_fn=lambda rows: rows[0].cuda().cpu(),
+        multiprocessing_context="fork",
+    )
+    with pytest.raises(RuntimeError, match="Cannot re-initialize CUDA in forked subprocess"):
+        list(loader)
+
+
+@pytest.mark.filterwarnings("ignore:The torch.cuda.*DtypeTensor constructors")
+def test_the_old_tensor_types_work():
+    x = torch.cuda.LongTensor([1, 2])
+    assert_close(x, torch.tensor([1, 2], device="cuda"))
+    assert isinstance(x, torch.cuda.LongTensor) and not isinstance(x.cpu(), torch.cuda.LongTensor)
+    assert torch.cuda.FloatTensor(2, 3).shape == (2, 3)
+    assert_close(x.cpu().type(torch.cuda.HalfTensor), x.half())
+
+
+def test_a_profile_of_cuda_has_the_operators(capfd):
+    kinds = torch.profiler.ProfilerActivity
+    with torch.profiler.profile(activities=[kinds.CPU, kinds.CUDA]) as profile:
+        torch.ones(2, device="cuda").erfc()
+    assert [event.name for event in profile.events()].count("aten::erfc") == 1
+    assert "Failed" not in capfd.readouterr().err
+
+
 @pytest.mark.parametrize("zipped", [True, False])
 def test_saved_tensors_come_back_on_their_device(second_gpu, zipped):
     x = torch.arange(6.0, device=second_gpu)
@@ -208,7 +238,7 @@ def test_saved_tensors_come_back_on_their_device(second_gpu, zipped):
     torch.save([x, x[2:]], file, _use_new_zipfile_serialization=zipped)
     for where, device in [(None, "cuda:1"), ("cpu", "cpu"), ({"cuda:1": "cuda:0"}, "cuda:0")]:
         file.seek(0)
-        whole, part = torch.load(file, map_location=where)
+        whole, part = torch.load(file, map_location=where, weights_only=zipped)
         assert_close(whole, x.to(device))
         assert part.data_ptr() == whole[2:].data_ptr()
 

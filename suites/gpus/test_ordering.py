@@ -4,6 +4,8 @@ Each program has a fault and its fix, and returns a value that is 1 when all wen
 first stream is held up, so on a real GPU the fault gives another value. On a virtual one it is a race.
 """
 
+import io
+
 import pytest
 import torch
 
@@ -191,6 +193,16 @@ def listing_a_download(fixed):
 @program(Cause.DOWNLOAD)
 def handing_a_download_to_numpy(fixed):
     return downloaded(torch.Tensor.numpy, fixed)
+
+
+@program(Cause.DOWNLOAD)
+def saving_a_download(fixed):
+    def save_and_load(on_host):
+        file = io.BytesIO()
+        torch.save(on_host, file)
+        return torch.load(io.BytesIO(file.getvalue())).tolist()
+
+    return downloaded(save_and_load, fixed)
 
 
 @program(Cause.UPLOAD)

@@ -194,6 +194,11 @@ def test_a_grad_scaler_skips_the_step_that_overflows(fused):
     assert (weight.tolist(), scaler.get_scale()) == ([0.75, 0.75], 4.0)
 
 
+def test_ctc_loss_takes_its_targets_from_the_cpu():
+    scores, rest = torch.randn(5, 1, 3).log_softmax(2), (torch.tensor([[1, 2]]), [5], [2])
+    assert_same(F.ctc_loss(scores.cuda(), *rest), F.ctc_loss(scores, *rest))
+
+
 def test_an_exception_in_backward_reaches_the_caller():
     x = torch.ones(2, device="cuda", requires_grad=True)
     x.register_hook(lambda grad: 1 / 0)

@@ -5,6 +5,7 @@ import multiprocessing
 import pickle
 import sys
 import threading
+from multiprocessing.reduction import ForkingPickler
 
 import pytest
 import torch
@@ -147,6 +148,7 @@ def test_thread_ranks_have_their_own_order_and_memory(races):
 
 
 def backward_thread():
+    virtual.reset()
     x, threads = torch.ones(2, device="cuda:1", requires_grad=True), []
     x.register_hook(lambda grad: threads.append(threading.current_thread()))
     (x * 2).sum().backward()
@@ -230,6 +232,15 @@ def test_a_collectives_tensor_is_safe_only_on_the_stream_that_waited(races):
     assert race.summary.endswith("while all_reduce may still write it")
 
 
+def test_a_private_streams_id_is_used_again_only_after_it_and_its_test_are_gone():
+    kept, dropped = (virtual.private_stream(0, name) for name in ("kept", "dropped"))
+    free = dropped.stream_id
+    del dropped
+    assert virtual.private_stream(0, "same test").stream_id not in (kept.stream_id, free)
+    virtual.reset()
+    assert virtual.private_stream(0, "next test").stream_id == free
+
+
 def test_a_host_view_outlives_the_allocation():
     x = torch.arange(6.0, device="cuda")
     view, before = virtual.host_view(x[1::2]), torch.cuda.memory_allocated()
@@ -289,6 +300,9 @@ def launch_a_triton_kernel():
         (r"CUDA C\+\+", build_an_extension),
         (r"CUDA C\+\+", lambda: torch.cudnn_grid_sampler(ready(1, 1, 2, 2), ready(1, 2, 2, 2))),
         ("Triton", launch_a_triton_kernel),
+        ("Memory pools", lambda: torch.cuda.MemPool()),
+        ("Memory snapshots", lambda: torch.cuda.memory_snapshot()),
+        ("between processes", lambda: ForkingPickler.dumps(ready(2))),
         ("compressed", lambda: ready(2, 2).to_sparse_csr()),
     ],
 )

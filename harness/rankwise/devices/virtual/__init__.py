@@ -5,10 +5,11 @@ Importing this package changes nothing in torch. `install()` does, for the life 
 
 from rankwise.devices.virtual.build import BuildError
 from rankwise.devices.virtual.installation import MAX_DEVICES, install, installed
-from rankwise.devices.virtual.jobs import Job, enqueue, private_stream
+from rankwise.devices.virtual.jobs import Job, enqueue
 from rankwise.devices.virtual.races import report_races, unchecked
 from rankwise.devices.virtual.state import RankContexts, reset
 from rankwise.devices.virtual.storage import host_view
+from rankwise.devices.virtual.streams import private_stream
 
 __all__ = [
     "MAX_DEVICES",

@@ -5,7 +5,7 @@ from typing import Any, NoReturn
 
 import torch
 
-from rankwise.devices.virtual import internals, jobs, plans, races, runtime
+from rankwise.devices.virtual import internals, jobs, plans, races, runtime, state
 
 _ACCESS = "str name{0}, ScalarType dtype{0}, int[] sizes{0}, int[] strides{0}, int[] facts{0}"
 _ARGUMENT = "str operator, str argument, Device device, Device expected"
@@ -26,6 +26,11 @@ def _refuse_event(index: int, streams_index: int) -> NoReturn:
 
 
 def _refuse_allocation(index: int, wanted: int, room: int) -> NoReturn:
+    if state.is_bad_fork():
+        raise RuntimeError(
+            "Cannot re-initialize CUDA in forked subprocess. Keep its tensors on the CPU, as a "
+            "DataLoader's workers should, or use the 'spawn' start method."
+        )
     raise torch.OutOfMemoryError(
         f"CUDA out of memory. Tried to allocate {wanted:,} bytes on virtual GPU {index}, which has "
         f"{max(room, 0):,} left."

@@ -17,19 +17,16 @@ from rankwise.patching import patch
 _REASON = "it needs a real GPU"
 
 
-def refusal(what: str, instead: str = "Run this on a real GPU.") -> Callable[..., NoReturn]:
+def refusal(what: str) -> Callable[..., NoReturn]:
     def refuse(*args: object, **kwargs: object) -> NoReturn:
-        raise NotImplementedError(f"{what} cannot run on virtual GPUs. {instead}")
+        raise NotImplementedError(f"{what} cannot run on virtual GPUs. Run this on a real GPU.")
 
     return refuse
 
 
-_refuse_cuda_cpp = refusal("CUDA C++")
-
-
 def replace_compilers() -> None:
     internals.divert_inductor(_takes_from_inductor)
-    internals.refuse_kernels_and_graphs(_refuse_cuda_cpp, refusal("CUDA graphs"))
+    internals.refuse_what_needs_a_gpu(refusal)
     _after_import("triton.runtime.jit", _refuse_triton)
     _after_import("triton.runtime.autotuner", _refuse_tuning)
     _after_import("torch.utils.cpp_extension", _refuse_extensions)
@@ -55,7 +52,7 @@ def _refuse_tuning(module: ModuleType) -> None:
 
 
 def _refuse_extensions(module: ModuleType) -> None:
-    internals.refuse_cuda_extensions(module, _refuse_cuda_cpp)
+    internals.refuse_cuda_extensions(module, refusal("CUDA C++"))
 
 
 def _after_import(name: str, change: Callable[[ModuleType], None]) -> None:

@@ -12,8 +12,10 @@ from rankwise.devices.virtual import (
     compiling,
     internals,
     kernels,
+    legacy_types,
     races,
     runtime,
+    state,
     storage,
     streams,
 )
@@ -61,6 +63,8 @@ def install(
     if torch.backends.cuda.is_built():
         # Somebody's CUDA extension must not reach a real GPU with the addresses of host memory.
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
+    else:
+        legacy_types.make_callable()
     with relying_on("torch", "virtual GPUs"):
         callbacks.register()
         native.claim_cuda(races.classifier(is_users))
@@ -70,6 +74,9 @@ def install(
         internals.replace_streams(streams.StreamBase, streams.EventBase)
         internals.replace_runtime(runtime.Runtime(count))
         runtime.add_generators(count)
+        runtime.profile_the_cpu_alone()
         storage.route_storage_methods()
+        storage.watch_saving()
         compiling.replace_compilers()
+    os.register_at_fork(after_in_child=state.after_fork)
     _count = count

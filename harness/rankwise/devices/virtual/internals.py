@@ -5,7 +5,7 @@ import importlib
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from types import ModuleType
-from typing import Any, NoReturn, TypeVar
+from typing import Any, TypeVar
 
 import torch
 import torch.cuda.jiterator
@@ -170,8 +170,6 @@ def replace_runtime(runtime: Any) -> None:
         "_scatter": data_parallel.scatter,
         "_gather": data_parallel.gather,
     }
-    for name in _UNMODELLED:
-        functions[name] = _unmodelled(name)
     # Dynamo tells them apart by identity.
     functions = {name: _own_function(name, function) for name, function in functions.items()}
     changes: dict[object, dict[str, object]] = {
@@ -202,27 +200,6 @@ def _own_function(name: str, function: Callable[..., Any]) -> Callable[..., Any]
 
     call.__name__ = call.__qualname__ = name
     return never_compiled(call)
-
-
-# What looks into CUDA's own allocator or libraries.
-_UNMODELLED = (
-    "_cuda_memorySnapshot",
-    "_cuda_record_memory_history",
-    "_cuda_record_memory_history_legacy",
-    "_cuda_hostMemoryStats",
-    "_cuda_cudaCachingAllocator_raw_alloc",
-    "_cuda_customAllocator",
-    "_cuda_getCurrentBlasHandle",
-    "_cuda_getStreamFromExternal",
-)
-
-
-def _unmodelled(name: str) -> Callable[..., NoReturn]:
-    def refuse(*args: object, **kwargs: object) -> NoReturn:
-        feature = name.removeprefix("_cuda_")
-        raise NotImplementedError(f"virtual GPUs have no {feature}. Run this on a real GPU.")
-
-    return refuse
 
 
 def _update_dynamo() -> None:
@@ -260,7 +237,28 @@ def divert_inductor(takes: Callable[[Sequence[torch.Tensor]], bool]) -> None:
     patch(wrapper, "__call__", compile_graph, reason="inductor writes Triton kernels for cuda")
 
 
-def refuse_kernels_and_graphs(kernels: Callable[..., Any], graphs: Callable[..., Any]) -> None:
+# What looks into CUDA's own allocator or libraries.
+_UNMODELLED = {
+    "_cuda_memorySnapshot": "Memory snapshots",
+    "_cuda_record_memory_history": "Memory snapshots",
+    "_cuda_record_memory_history_legacy": "Memory snapshots",
+    "_cuda_hostMemoryStats": "Statistics of pinned memory",
+    "_cuda_cudaCachingAllocator_raw_alloc": "Raw allocations",
+    "_cuda_customAllocator": "Custom allocators",
+    "_cuda_getCurrentBlasHandle": "cuBLAS",
+    "_cuda_getStreamFromExternal": "Another library's streams",
+}
+
+
+def refuse_what_needs_a_gpu(refusal: Callable[[str], Callable[..., Any]]) -> None:
+    """`refusal` makes a function that says that a feature cannot run."""
+    for name, feature in _UNMODELLED.items():
+        patch(_C, name, refusal(feature), reason=_REASON, new=True)
+    patch(torch.cuda.MemPool, "__new__", staticmethod(refusal("Memory pools")), reason=_REASON)
+    patch(torch.cuda, "_get_pynvml_handler", refusal("NVML's queries"), reason=_REASON)
+    sharing = refusal("Sharing a cuda tensor between processes")
+    patch(torch.UntypedStorage, "_share_cuda_", sharing, reason=_REASON)
+    kernels, graphs = refusal("CUDA C++"), refusal("CUDA graphs")
     patch(torch.cuda, "_compile_kernel", kernels, reason=_REASON)
     patch(torch.cuda.jiterator._JittedFunction, "__call__", kernels, reason=_REASON)
     patch(torch.cuda.CUDAGraph, "__new__", staticmethod(graphs), reason=_REASON)

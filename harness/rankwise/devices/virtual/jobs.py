@@ -12,7 +12,7 @@ from dataclasses import dataclass
 
 import torch
 
-from rankwise.devices.virtual import internals, streams
+from rankwise.devices.virtual import internals
 from rankwise.devices.virtual.library import native
 
 _numbers = itertools.count(1)
@@ -65,16 +65,6 @@ def enqueue(
     ):
         raise RuntimeError(f"the report of a race with {name} was interrupted")
     return job
-
-
-def private_stream(device: torch.device | int, name: str) -> torch.cuda.Stream:
-    """A stream that `torch.cuda.Stream()` never returns. Reports call it `name`."""
-    default = torch.cuda.default_stream(device)
-    return torch.cuda.Stream(
-        stream_id=streams.new_private_id(name),
-        device_index=default.device_index,
-        device_type=default.device_type,
-    )
 
 
 def finish(numbers: Sequence[int], blocking: bool) -> bool:

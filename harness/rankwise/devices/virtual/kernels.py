@@ -55,8 +55,13 @@ ON_DEVICE: dict[str, Kernel] = {
     "native_dropout": _dropout,
     # The CPU's result has no memory behind it.
     "_efficientzerotensor": torch.ops.aten.zeros.default,
-    "_use_cudnn_ctc_loss": lambda *args: False,
-    "_use_cudnn_ctc_loss.Tensor": lambda *args: False,
+    # ctc_loss asks whether each of these libraries can serve it.
+    **{
+        f"_use_{library}_ctc_loss{overload}": lambda *args: False
+        for library in ("cudnn", "miopen")
+        if hasattr(torch.ops.aten, f"_use_{library}_ctc_loss")
+        for overload in ("", ".Tensor")
+    },
     "mm.dtype": _in_dtype(torch.mm),
     "bmm.dtype": _in_dtype(torch.bmm),
     "addmm.dtype": _in_dtype(torch.addmm),

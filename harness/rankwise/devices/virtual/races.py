@@ -15,7 +15,10 @@ from rankwise.verdict.race import HOST, Access, Cause, Place, Race
 
 _HOST_SLOT = -1  # kHost
 # tolist() and numpy() read memory with no operator, but both call this one first.
-_OPERATOR_NAMES = {"aten::resolve_neg": "tolist or numpy", "aten::_local_scalar_dense": "item"}
+_OPERATOR_NAMES = {
+    "aten::resolve_neg": "tolist, numpy or save",
+    "aten::_local_scalar_dense": "item",
+}
 
 _codes: dict[int, CodeType] = {}  # by address, which is all that C++ keeps of them
 _classifiers: list[object] = []

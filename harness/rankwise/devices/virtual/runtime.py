@@ -5,11 +5,13 @@ import threading
 import uuid
 import warnings
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 
 from rankwise.devices.virtual import internals
 from rankwise.devices.virtual.library import native
+from rankwise.patching import patch
 
 MEMORY = 80 << 30
 _WARN, _RAISE = 1, 2  # set_sync_debug_mode
@@ -150,6 +152,19 @@ class Runtime:
     def set_sync_debug_mode(self, mode: int) -> None:
         _settings.sync_debug_mode = mode
         native.tell_of_syncs(mode != 0)
+
+
+def profile_the_cpu_alone() -> None:
+    """A profile that asks for CUDA's activity still gets the operators, as the host saw them."""
+    profile = torch.autograd.profiler.profile
+    initialize: Any = profile.__init__
+
+    def initialize_for_cpu(self: object, *args: Any, **options: Any) -> None:
+        if options.pop("use_cuda", False) or options.get("use_device") == "cuda":
+            options.update(use_device=None, use_cpu=True)
+        initialize(self, *args, **options)
+
+    patch(profile, "__init__", initialize_for_cpu, reason="it would time kernels through CUDA")
 
 
 def add_generators(count: int) -> None:

@@ -1,9 +1,22 @@
 """Keeps one rank's, or one test's, use of the devices apart from another's."""
 
+from enum import Enum, auto
+
 import torch
 
-from rankwise.devices.virtual import jobs, races
+from rankwise.devices.virtual import jobs, races, streams
 from rankwise.devices.virtual.library import native
+
+
+class _Stage(Enum):
+    """Where this process stands, for a fork of it."""
+
+    BEFORE_TESTS = auto()  # Ranks are forked from it, whatever it has done.
+    IN_TEST = auto()
+    BAD_FORK = auto()  # It was forked from a test that had used a GPU.
+
+
+_stage = _Stage.BEFORE_TESTS
 
 
 class RankContexts:
@@ -26,10 +39,30 @@ def reset() -> None:
     All that went before counts as over, and the calling thread is back on the default stream of
     cuda:0. Tensors stay as they are.
     """
+    global _stage
+    _stage = _Stage.IN_TEST
     native.forget_history()
     jobs.forget()
     races.forget()
+    streams.free_private_ids()
+    torch.cuda.set_sync_debug_mode("default")
     for index in range(torch.cuda.device_count()):
         torch.cuda.set_per_process_memory_fraction(1.0, index)
         torch.cuda.reset_peak_memory_stats(index)
         torch.cuda.reset_accumulated_memory_stats(index)
+
+
+def after_fork() -> None:
+    """As with CUDA, a fork of a test that has used a GPU can make no tensor on one."""
+    global _stage
+    if _stage is not _Stage.IN_TEST:
+        return
+    indices = range(torch.cuda.device_count())
+    if any(torch.cuda.memory_stats(index)["allocation.all.allocated"] for index in indices):
+        _stage = _Stage.BAD_FORK
+        for index in indices:
+            native.limit_memory(index, 0)
+
+
+def is_bad_fork() -> bool:
+    return _stage is _Stage.BAD_FORK

@@ -26,6 +26,18 @@ def _allocate(nbytes: int, device: torch.device) -> torch.Tensor:
     return torch.empty(nbytes, dtype=torch.uint8, device=device)
 
 
+def watch_saving() -> None:
+    """Make `torch.save` of pinned memory count as a read. It calls no operator itself."""
+
+    def note_read(storage: Any) -> None:
+        if isinstance(storage, torch.UntypedStorage) and storage.device.type == "cpu":
+            with internals.unobserved():
+                _allocate(0, storage.device).set_(storage).resolve_neg()  # See plans.py.
+
+    # It is asked first for the location of every storage, and leaves the answer to the others.
+    torch.serialization.register_package(-1, note_read, lambda storage, location: None)
+
+
 def route_storage_methods() -> None:
     inherited_new: Any = torch.UntypedStorage.__new__
     inherited_resize: Any = torch.UntypedStorage.resize_

@@ -1,5 +1,7 @@
 """What `torch.cuda.Stream` and `Event` are built on, in place of CUDA's own two classes."""
 
+import itertools
+import weakref
 from typing import Any, NoReturn
 
 import torch
@@ -10,18 +12,34 @@ from rankwise.verdict.race import DEFAULT_STREAM
 _POOL_SIZE = 32  # kPoolSize
 _FIRST_PRIVATE = 2 * _POOL_SIZE + 1
 
-_private_names: list[str] = []
+_private: dict[int, tuple[str, weakref.ref[torch.cuda.Stream]]] = {}
 
 
-def new_private_id(name: str) -> int:
-    _private_names.append(name)
-    return _FIRST_PRIVATE + len(_private_names) - 1
+def private_stream(device: torch.device | int, name: str) -> torch.cuda.Stream:
+    """A stream that `torch.cuda.Stream()` never returns. Reports call it `name`.
+
+    Once the object has been collected, a later test may get its id.
+    """
+    default = torch.cuda.default_stream(device)
+    stream_id = next(each for each in itertools.count(_FIRST_PRIVATE) if each not in _private)
+    stream = torch.cuda.Stream(
+        stream_id=stream_id, device_index=default.device_index, device_type=default.device_type
+    )
+    _private[stream_id] = name, weakref.ref(stream)
+    return stream
+
+
+def free_private_ids() -> None:
+    """Every clock is as long as the highest id in use."""
+    for stream_id, (_, stream) in list(_private.items()):
+        if stream() is None:
+            del _private[stream_id]
 
 
 def name_of(stream_id: int) -> str:
-    if stream_id >= _FIRST_PRIVATE:
-        return _private_names[stream_id - _FIRST_PRIVATE]
-    if stream_id > _POOL_SIZE:
+    if stream_id in _private:
+        return _private[stream_id][0]
+    if _POOL_SIZE < stream_id < _FIRST_PRIVATE:
         return f"high-priority stream {stream_id - _POOL_SIZE}"
     return f"stream {stream_id}" if stream_id else DEFAULT_STREAM
 
