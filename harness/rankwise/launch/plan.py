@@ -1,7 +1,7 @@
 """From what a test asks for to how it runs. The marker, `RankTestCase` and `run` share this.
 
 A new argument is a field of `Plan` and an entry of `settings.ARGUMENTS`. An option of the same
-name (`plugin/options.py`) is its default.
+name (`launch/options.py`) is its default.
 """
 
 from collections.abc import Mapping, Sequence

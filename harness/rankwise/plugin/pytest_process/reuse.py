@@ -9,11 +9,11 @@ import pytest
 from rankwise.launch.attempt import Attempt
 from rankwise.launch.crew import Crew
 from rankwise.launch.launcher import uses_gpus
+from rankwise.launch.options import Options
 from rankwise.launch.outcome import Outcome
 from rankwise.launch.output import Captured, Output
 from rankwise.launch.supervisor import Audience
 from rankwise.plugin import once
-from rankwise.plugin.options import Options
 from rankwise.plugin.planning import plan_of
 from rankwise.plugin.pytest_process.sources import Source
 from rankwise.plugin.tasks import LeaveScopes, address_of
