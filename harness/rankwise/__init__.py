@@ -7,16 +7,29 @@ if TYPE_CHECKING:
     from rankwise.launch.failure import RankFailure
     from rankwise.launch.run import run
     from rankwise.launch.testcase import RankTestCase
+    from rankwise.numerics.comparison import compare
+    from rankwise.numerics.replicas import assert_replicated
     from rankwise.plugin.once import once
     from rankwise.rank.inspection import calls, device_memory
 
-__all__ = ["RankFailure", "RankTestCase", "calls", "device_memory", "once", "run"]
+__all__ = [
+    "RankFailure",
+    "RankTestCase",
+    "assert_replicated",
+    "calls",
+    "compare",
+    "device_memory",
+    "once",
+    "run",
+]
 
 # pytest imports this package in every session, so each name is loaded only when it is used.
 _HOMES = {
     "RankFailure": "launch.failure",
     "RankTestCase": "launch.testcase",
+    "assert_replicated": "numerics.replicas",
     "calls": "rank.inspection",
+    "compare": "numerics.comparison",
     "device_memory": "rank.inspection",
     "once": "plugin.once",
     "run": "launch.run",

@@ -4,7 +4,11 @@ from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from typing import Literal, NamedTuple, Protocol
 
+# The calls that rankwise makes for these functions are reported under their names.
+OwnOp = Literal["rankwise.assert_replicated", "rankwise.compare"]
+
 Op = Literal[
+    OwnOp,
     "all_gather",
     "all_gather_coalesced",
     "all_gather_into_tensor",

@@ -1,0 +1,1 @@
+"""Finds wrong numbers: `compare` and `assert_replicated`. It needs only torch.distributed."""

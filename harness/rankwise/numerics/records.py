@@ -1,0 +1,81 @@
+"""What one rank recorded of one model. All ranks share these; the values stay where they are."""
+
+import math
+from dataclasses import dataclass, field
+from enum import Enum
+
+import torch
+
+from rankwise.numerics.values import Declared
+
+
+class Pass(Enum):
+    """The parts of a step, in order. The values are the report's words."""
+
+    START = "the start"
+    FORWARD = "forward"
+    BACKWARD = "backward"
+    UPDATE = "update"
+
+
+@dataclass(frozen=True)
+class Record:
+    """One tensor: a leaf of a module's output, a gradient or a parameter."""
+
+    name: str  # of the module or parameter, as the reference calls it
+    slot: int | None  # where the rank keeps its values; None for a gradient that is None
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    declared: Declared | None = None
+
+    # Only the reference's:
+    norm: float = 0.0
+    has_nan: bool = False
+    sample: int = 0  # a checksum of some elements, which with the norm tells ranks' values apart
+
+    # Only an output's:
+    path: str = ""  # within a nested output
+    call: int = 0  # counts the calls of the module within one outermost call
+    run: int = 0  # counts the outermost calls within the step
+    load: int = 1  # the number of elements of the call's first input
+    precision: torch.dtype = torch.float64  # the least precise dtype that the call saw
+    random: bool = False  # whether random numbers were drawn since the output before it
+    parameters: frozenset[str] = frozenset()  # the names of those that the module holds here
+
+    @property
+    def numel(self) -> int:
+        return math.prod(self.shape)
+
+
+@dataclass(frozen=True)
+class Rule:
+    """What is known of how an optimiser turns a gradient into an update."""
+
+    rate: float = 0.0
+    linear: bool = False
+
+
+@dataclass
+class Step:
+    """Everything from one update of the parameters to the next."""
+
+    records: dict[Pass, list[Record]] = field(default_factory=lambda: {kind: [] for kind in Pass})
+    rules: dict[str, Rule] = field(default_factory=dict)
+    stepped: bool = False  # an optimiser stepped
+    indirect: bool = False  # but it holds other tensors, such as master weights
+    backward: bool = False
+    kinks: int = 0  # the ops in its graph, such as ReLU, whose derivative jumps
+
+
+@dataclass
+class History:
+    """The steps of one model on one rank."""
+
+    steps: list[Step] = field(default_factory=list)
+    left_out: dict[str, str] = field(default_factory=dict)  # a reason for each name
+    compiled: bool = False
+    trained: bool = False  # it is known to have taken steps before the block
+
+    @property
+    def called(self) -> bool:
+        return any(step.records[Pass.FORWARD] for step in self.steps)

@@ -1,0 +1,262 @@
+"""How far rounding can take a right program from its reference. See docs/wrong-numbers.md.
+
+Every rank keeps the same `Tolerance`, and tells it of each point that agreed.
+"""
+
+import math
+import statistics
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+
+import torch
+
+from rankwise.numerics import names
+from rankwise.numerics.distance import finite, magnitude
+from rankwise.numerics.points import Point
+from rankwise.numerics.records import Pass, Rule, Step
+from rankwise.numerics.sensitivity import epsilon, least_precise
+
+# Past this relative error, a value that is half of what it should be would pass.
+MOST = 0.4
+
+_AFTER_TRAINING = 0.05  # of parameters that took steps before the block, which were not measured
+_EARLIER_STEPS = "earlier steps' rounding"
+_FEW = 16  # elements, which may all be small by chance, beside what they were computed from
+
+
+@dataclass(frozen=True)
+class Allowance:
+    """The error that one point may have."""
+
+    rtol: float
+    dtype: torch.dtype | None  # None if the user chose `rtol`
+    floor: float = 0.0  # a smaller norm counts as this, as it is what cancellation left
+    slack: float = 0.0  # an error that is allowed whatever the norm
+    widened: str = ""  # why `rtol` is more than the dtype's
+
+    def of(self, reference: torch.Tensor) -> float:
+        relative = self.rtol * max(magnitude(reference), self.floor)
+        return max(relative, self.slack) if self.dtype is None else relative + self.slack
+
+
+@dataclass(frozen=True)
+class Measure:
+    """What a point that agreed says about the points after it."""
+
+    error: float
+    norm: float
+    flips: int = 0  # elements of an output whose sign is not the reference's
+    doubt: float = 0.0  # see `doubt`
+
+
+@dataclass
+class _Past:
+    """The errors of one parameter so far."""
+
+    error: float = 0.0
+    norm: float = 0.0
+    inherited: float = 0.0  # from before the block, and so also in the optimiser's state
+    gradient_errors: float = 0.0
+    doubt: float = 0.0
+    measured: set[int] = field(default_factory=set)  # the steps whose gradient was compared
+
+
+def rounding(dtype: torch.dtype, depth: int) -> float:
+    """The relative error of an output that `depth` others came before.
+
+    Half-precision ops accumulate in float32 and round once, so they lose fewer last places.
+    """
+    gap = epsilon(dtype)
+    places = 4 if gap > 1e-3 else 8 if gap > 1e-4 else 100
+    return min(places * gap * math.sqrt(1 + depth / 50), MOST / 2)
+
+
+def storing(dtype: torch.dtype) -> float:
+    """The relative error of a parameter that is right but for being stored as `dtype`."""
+    return epsilon(dtype) * (1 if epsilon(dtype) > 1e-4 else 8)
+
+
+def doubt(gradient: torch.Tensor, measure: Measure) -> float:
+    """The norm of each element's relative error, up to 1, were the error spread evenly.
+
+    An optimiser such as Adam takes a full step along an element however small it is, so it turns
+    this, and not the error itself, into an error of the parameter.
+    """
+    # Where errors are tiny, a few unlucky elements decide, and a wide margin hides no bug.
+    margin = 30 if measure.error < 1e-4 * measure.norm else 2
+    typical = margin * measure.error / math.sqrt(gradient.numel())
+    return (
+        magnitude(gradient.abs().clamp_(min=typical).reciprocal_().mul_(typical))
+        if typical
+        else 0.0
+    )
+
+
+class Tolerance:
+    """Follows the dtypes that values have passed through, and the errors that were met so far."""
+
+    def __init__(self, rtol: float | None, *, trained: bool = False) -> None:
+        self._rtol, self._trained = rtol, trained
+        self._past: dict[str, _Past] = defaultdict(_Past)
+        self._hidden: dict[Pass, torch.dtype] = {}
+        self._precision = torch.float64
+        self._outputs: list[tuple[int, Measure]] = []  # of this step, each with its size
+
+    @property
+    def drift(self) -> float:
+        """What the parameters' own errors add to the relative error of everything else."""
+        modules: dict[str, list[_Past]] = defaultdict(list)
+        for name, past in self._past.items():
+            modules[names.owner_of(name)].append(past)
+        shares = [
+            math.hypot(*(p.error for p in pasts)) / (math.hypot(*(p.norm for p in pasts)) or 1)
+            for pasts in modules.values()
+        ]
+        return 0.0 if self._rtol is not None else 4 * math.hypot(*shares)
+
+    def lower(self, kind: Pass, dtype: torch.dtype) -> bool:
+        """Take note of a dtype that no hook saw. Say whether that changes anything."""
+        known = self._hidden.get(kind, torch.float64)
+        self._hidden[kind] = least_precise([known, dtype])
+        return self._rtol is None and self._hidden[kind] != known
+
+    def allowances(self, points: Sequence[Point], step: Step) -> list[Allowance]:
+        """For the points of one pass. `step` is the reference's."""
+        if points[0].kind is Pass.FORWARD:
+            found = self._for_outputs(points)
+        elif points[0].kind is Pass.BACKWARD:
+            found = self._for_gradients(points, step.kinks)
+        elif points[0].kind is Pass.START:
+            found = self._for_start(points)
+        else:
+            found = [Allowance(storing(_stored_as(point)), _stored_as(point)) for point in points]
+        if self._rtol is None:
+            return found
+        # Integers stay exact: a tolerance for rounding says nothing of them.
+        return [Allowance(self._rtol, None, each.floor) if each.rtol else each for each in found]
+
+    def after_update(
+        self, allowance: Allowance, point: Point, rule: Rule, change: torch.Tensor
+    ) -> Allowance:
+        """Add what the gradients' errors explain, given the reference's own `change`."""
+        past = self._past[point.name]
+        change = finite(change)
+        moved = magnitude(change)
+        slack = past.error + 2 * past.inherited + moved * rounding(_stored_as(point), 0)
+        gradient_errors, doubts = past.gradient_errors, past.doubt
+        if point.step not in past.measured:
+            share = 2 * rounding(self._precision, len(self._outputs)) + self.drift
+            slack += share * moved
+            doubts = math.hypot(doubts, math.sqrt(share * change.numel()))
+        if rule.linear:
+            slack += 2 * rule.rate * gradient_errors
+        else:
+            slack += 2 * max(rule.rate, float(change.abs().max())) * doubts
+        return replace(allowance, slack=slack)
+
+    def learn(self, point: Point, measure: Measure) -> None:
+        if point.kind is Pass.FORWARD:
+            self._outputs.append((sum(record.numel for record in point.expected), measure))
+            return
+        past = self._past[point.name]
+        if point.kind is Pass.BACKWARD:
+            # Momentum carries each step's error into the later ones.
+            past.gradient_errors += measure.error
+            past.doubt = math.hypot(past.doubt, measure.doubt)
+            past.measured.add(point.step)
+        else:
+            past.error, past.norm = measure.error, measure.norm
+            if point.kind is Pass.START and self._trained:
+                past.inherited = measure.error
+
+    def _for_outputs(self, points: Sequence[Point]) -> list[Allowance]:
+        self._outputs = []
+        self._precision = self._hidden.get(Pass.FORWARD, torch.float64)
+        drift, before = self.drift, 0.0
+        found = []
+        for depth, point in enumerate(points):
+            seen = [record.precision for record in (*point.expected, *point.held)]
+            self._precision = least_precise([self._precision, *seen])
+            first = point.expected[0]
+            if not epsilon(first.dtype):
+                found.append(Allowance(0.0, first.dtype))
+                continue
+            floor = before if first.numel < _FEW else 0.0
+            found.append(
+                _allowance(self._precision, rounding(self._precision, depth), floor, drift)
+            )
+            if first.numel >= _FEW or not before:
+                before = _typical(point)
+        return found
+
+    def _for_gradients(self, points: Sequence[Point], kinks: int) -> list[Allowance]:
+        seen = [record.dtype for point in points for record in (*point.expected, *point.held)]
+        hidden = self._hidden.get(Pass.BACKWARD, torch.float64)
+        precision = least_precise([self._precision, hidden, *seen])
+        rtol = 2 * rounding(precision, len(self._outputs))
+        drift, jumps = self.drift, self._jumps(kinks)
+
+        # Some gradients are zero but for rounding, as that of a bias before a softmax is.
+        typical = [_typical(point) for point in points]
+        largest, middle = max(typical), statistics.median(typical)
+        of_module = _typical_of_modules(points)
+        found = []
+        for point in points:
+            least = max(of_module[names.owner_of(point.name)] / 4, middle / 100)
+            numel = point.expected[0].numel
+            floor = max(least * math.sqrt(numel), largest if numel < _FEW else 0.0)
+            found.append(_allowance(precision, rtol, floor, drift, jumps))
+        return found
+
+    def _jumps(self, kinks: int) -> float:
+        """An activation that rounding took across a ReLU's zero changes its whole gradient."""
+        if not kinks or not self._outputs:
+            return 0.0
+        usual = statistics.median(size for size, _ in self._outputs)
+        shares = [0.0]
+        for size, measure in self._outputs:
+            if 2 * size >= usual and measure.norm:
+                shares.append(math.sqrt(measure.error / measure.norm))
+                if measure.flips:
+                    shares.append((math.sqrt(measure.flips) + 2) / math.sqrt(size))
+        return math.sqrt(kinks) * max(shares)
+
+    def _for_start(self, points: Sequence[Point]) -> list[Allowance]:
+        of_module = _typical_of_modules(points)
+        found = []
+        for point in points:
+            dtype = _stored_as(point)
+            if self._trained:
+                least = of_module[names.owner_of(point.name)]
+                floor = least * math.sqrt(point.expected[0].numel)
+                found.append(Allowance(_AFTER_TRAINING, dtype, floor, widened=_EARLIER_STEPS))
+            else:
+                found.append(Allowance(storing(dtype), dtype))
+        return found
+
+
+def _typical(point: Point) -> float:
+    """The root of the mean square of the reference's elements."""
+    return point.expected[0].norm / math.sqrt(point.expected[0].numel or 1)
+
+
+def _typical_of_modules(points: Sequence[Point]) -> dict[str, float]:
+    """The largest among each module's own parameters."""
+    sizes: dict[str, float] = defaultdict(float)
+    for point in points:
+        sizes[names.owner_of(point.name)] = max(sizes[names.owner_of(point.name)], _typical(point))
+    return sizes
+
+
+def _stored_as(point: Point) -> torch.dtype:
+    return least_precise(record.dtype for record in (*point.expected, *point.held))
+
+
+def _allowance(
+    dtype: torch.dtype, rtol: float, floor: float, drift: float, jumps: float = 0.0
+) -> Allowance:
+    widened = ""
+    if max(drift, jumps) > rtol:
+        widened = _EARLIER_STEPS if drift > jumps else "ops such as ReLU"
+    return Allowance(min(rtol + drift + jumps, MOST), dtype, floor, widened=widened)

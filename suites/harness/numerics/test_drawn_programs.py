@@ -1,0 +1,98 @@
+"""Drawn right programs raise no false alarm, and leave nothing out."""
+
+import os
+import warnings
+
+import pytest
+from hypothesis import HealthCheck, Phase, given, seed, settings
+from hypothesis import strategies as st
+
+import rankwise
+from suites.harness.numerics.programs import Plan, Program
+from suites.harness.numerics.transformer import Shape
+
+PROGRAMS_A_LAUNCH = 100 if os.environ.get("RANKWISE_SOAK") else 1
+
+
+def divisors(number):
+    return st.sampled_from([n for n in range(1, number + 1) if number % n == 0])
+
+
+@st.composite
+def plans(draw, ranks):
+    tensor_ranks = draw(divisors(ranks))
+    replicas = draw(divisors(ranks // tensor_ranks))
+    tensor = draw(st.sampled_from(["by hand", "dtensor"]))
+    has_dtensors = tensor == "dtensor" and tensor_ranks > 1
+    data = draw(
+        st.sampled_from(["fsdp2"] if has_dtensors else ["by hand", "ddp", "fsdp2", "shardwise"])
+    )
+    precisions = ["float32", "bfloat16", "autocast", "float64"]
+    shape = Shape(
+        layers=draw(st.integers(1, 3)),
+        heads=tensor_ranks * draw(st.integers(1, 2)),
+        head_width=draw(st.sampled_from([8, 12])),
+        vocabulary=draw(st.integers(3, 40)),
+        length=draw(st.integers(2, 7)),
+        relu=draw(st.booleans()),
+        fused=not has_dtensors and draw(st.booleans()),
+        tied=draw(st.booleans()),
+        nested=draw(st.booleans()),
+    )
+    frozen = draw(st.sampled_from([(), ("norm",), ("blocks.0.", "bias")]))
+    return Plan(
+        shape=shape,
+        mesh=(replicas, ranks // tensor_ranks // replicas, tensor_ranks),
+        data=data,
+        tensor=tensor,
+        precision=draw(st.sampled_from(precisions + ["mixed"] * (data in ("fsdp2", "shardwise")))),
+        optimizer=draw(st.sampled_from(["sgd", "adamw"])),
+        rows=draw(st.integers(1, 3)),
+        micro_batches=(draw(st.integers(1, 3)), draw(st.integers(1, 2))),
+        strided=draw(st.booleans()),
+        reentrant=draw(st.sampled_from([None, False, True])),
+        frozen=frozen,
+        steps=draw(st.integers(1, 3)),
+        seed=draw(st.integers(0, 10_000)),
+    )
+
+
+def draw_plans(ranks, count):
+    drawn = []
+
+    @seed(ranks)
+    @settings(
+        max_examples=10 * count,
+        deadline=None,
+        database=None,
+        phases=[Phase.generate],
+        suppress_health_check=[HealthCheck.too_slow],
+    )
+    @given(plans(ranks))
+    def collect(plan):
+        drawn.append(plan)
+
+    collect()
+    return drawn[9::10]  # Hypothesis begins with the simplest, and varies each a few times
+
+
+def complaints_about(drawn):
+    complaints = []
+    for plan in drawn:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("error", "rankwise.compare")
+            try:
+                Program(plan).run()
+            except (AssertionError, UserWarning) as complaint:
+                complaints.append(f"{plan}\n{complaint}")
+    return complaints
+
+
+@pytest.mark.parametrize("ranks", range(1, 7))
+def test_right_programs_pass(ranks):
+    drawn = draw_plans(ranks, PROGRAMS_A_LAUNCH)
+    complaints, *_ = rankwise.run(
+        complaints_about, drawn, ranks=ranks, backend="threads", timeout=3000
+    )
+    assert len(drawn) == PROGRAMS_A_LAUNCH
+    assert not complaints, "\n\n".join(complaints)
