@@ -9,6 +9,7 @@ from dataclasses import replace
 from rankwise.launch import snapshots
 from rankwise.launch.clock import REAL_CLOCK, Clock
 from rankwise.launch.crew import Crew
+from rankwise.launch.init_advice import with_init_advice
 from rankwise.launch.outcome import Finding, Outcome
 from rankwise.launch.supervisor import Audience, Remarks, Supervisor
 from rankwise.rank.messages import Job
@@ -33,6 +34,7 @@ class Attempt:
     ) -> None:
         self.output = audience.output
         self._crew: Crew | None = crew
+        self._init = crew.layout.init
         self._trace = audience.trace
         self._supervisor = Supervisor(crew, timeout, check, audience, clock)
         self._outcome: Outcome | None = None  # from the ruling on
@@ -45,7 +47,7 @@ class Attempt:
 
     @property
     def outcome(self) -> Outcome:
-        return self._outcome or self._supervisor.outcome()
+        return self._outcome or self._latest_outcome()
 
     def await_setup(self) -> Outcome:
         """Wait until every rank has been set up, or there is a ruling."""
@@ -56,7 +58,7 @@ class Attempt:
         """Ranks that failed or skipped then still hold, so that a debugger can look at them."""
         if self._outcome is None:
             self._supervisor.await_ruling()
-            self._outcome = self._with_snapshots_compared(self._supervisor.outcome())
+            self._outcome = self._with_snapshots_compared(self._latest_outcome())
         return self._outcome
 
     def time_out(self) -> Outcome:
@@ -105,6 +107,10 @@ class Attempt:
     def debug(self, rank: int) -> bool:
         """Open a debugger in a rank, until the user leaves it. Returns whether they quit."""
         return self._supervisor.debug(rank)
+
+    def _latest_outcome(self) -> Outcome:
+        outcome = self._supervisor.outcome()
+        return with_init_advice(outcome) if self._init else outcome
 
     def _with_snapshots_compared(self, outcome: Outcome) -> Outcome:
         if outcome.of_test:

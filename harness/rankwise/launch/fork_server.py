@@ -14,9 +14,10 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple, NoReturn
 
 from rankwise.launch import forking
+from rankwise.rank import environment
 from rankwise.rank.channel import Channel
 from rankwise.rank.context import Runner
-from rankwise.rank.messages import Layout
+from rankwise.rank.messages import Placement
 
 LENGTH = struct.Struct("!I")
 
@@ -25,8 +26,8 @@ class Start(NamedTuple):
     """Asks for a rank process. It comes with stdout, stderr, and `become_rank_process`'s `fds`."""
 
     serial: int
-    layout: Layout
-    command: Sequence[str]  # a clean interpreter, for when forking is unsafe
+    placement: Placement
+    command: Sequence[str]  # a clean interpreter, for when forking is unsafe or unwanted
     preload: object = None
 
 
@@ -42,7 +43,7 @@ class Started(NamedTuple):
 
     serial: int
     pid: int
-    why_not_forked: str  # why it is a clean interpreter; empty if it was forked
+    why_not_forked: str  # why it could not be forked; empty if it could
 
 
 class Ended(NamedTuple):
@@ -143,7 +144,7 @@ class _ForkServer:
             os.kill(pid, request.number)
 
     def _start(self, request: Start, fds: list[int]) -> None:
-        if not self._why_not_forked:
+        if self._forks(request):
             self._warm_up_for(request)
         template = os.getpid()
         pid = forking.fork()
@@ -158,10 +159,13 @@ class _ForkServer:
         self._serials[pid] = request.serial
         self._control.send(Started(request.serial, pid, self._why_not_forked))
 
+    def _forks(self, request: Start) -> bool:
+        return not (self._why_not_forked or request.placement.layout.spawned)
+
     def _warm_up_for(self, request: Start) -> None:
         from rankwise.rank.startup import warm_up_for
 
-        loaded = warm_up_for(request.layout)
+        loaded = warm_up_for(request.placement.layout)
         preloaded = self._preload(request.preload) if self._preload else False
         if loaded or preloaded:
             self._check_forking()
@@ -178,11 +182,15 @@ class _ForkServer:
         for target, fd in zip((1, 2), fds, strict=False):
             os.dup2(fd, target)
             os.close(fd)
-        if not self._why_not_forked:
+        if self._forks(request):
             serve_as("rank", self._runner, fds[2:])
         for fd in fds[2:]:
             os.set_inheritable(fd, True)
-        os.execv(request.command[0], [*request.command, "rank", *map(str, fds[2:])])
+        placement = request.placement
+        arguments = [*request.command, "rank", *map(str, fds[2:])]
+        if placement.rank is not None:  # each thread rank gets its environment as it starts
+            environment.take_on(placement, placement.rank)
+        os.execv(arguments[0], arguments)
 
     def _reap(self) -> None:
         ended = []

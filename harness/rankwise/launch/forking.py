@@ -133,6 +133,7 @@ def python_command(module: str, *arguments: str) -> list[str]:
     """A clean interpreter that finds modules as this one does, and calls `module.main()`."""
     start = (
         "import os, sys; sys.path[:] = sys.argv.pop(1).split(os.pathsep); "
+        "from rankwise.rank.environment import pretend_hostname; pretend_hostname(); "
         f"from {module} import main; main()"
     )
     return [sys.executable, "-c", start, os.pathsep.join(map(str, sys.path)), *arguments]

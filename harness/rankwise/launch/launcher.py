@@ -57,12 +57,13 @@ class Launcher:
         command: Sequence[str],
         environment: Mapping[str, str | None] | None = None,
         preload: object = None,
+        seed: int = 0,
     ) -> LocalCrew:
         """Start fresh ranks. Any wait for GPUs is over when it returns, before a clock starts."""
         gpus = lease_gpus(layout)
         crew = LocalCrew(self.template, layout, gpus)
         try:
-            crew.start(command, environment, preload)
+            crew.start(command, environment, preload, seed)
         except BaseException:
             crew.end()
             raise

@@ -33,19 +33,21 @@ class LocalCrew:
         command: Sequence[str],
         environment: Mapping[str, str | None] | None = None,
         preload: object = None,
+        seed: int = 0,
     ) -> None:
         """Start every rank. The store's socket is bound before they are, so no port can clash."""
         gpus = tuple(gpu.index for gpu in self.lease.gpus) if self.lease else ()
         loopback = dict.fromkeys(("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"), _LOOPBACK)
         environment = {**(environment or {}), **loopback}
-        if self.layout.backend.shares_process:
-            placement = Placement(self.layout, None, None, gpus, environment)
-            self.add_process(placement, command, preload)
+        layout = self.layout
+        if layout.backend.shares_process and layout.init:
+            self.add_process(Placement(layout, None, None, gpus, environment), command, preload)
             return
-        with socket.create_server(("127.0.0.1", 0), backlog=self.layout.size + 16) as listener:
-            for rank in range(self.layout.size):
-                placement = Placement(self.layout, rank, listener.getsockname(), gpus, environment)
-                self.add_process(placement, command, preload, listener if rank == 0 else None)
+        with socket.create_server(("127.0.0.1", 0), backlog=layout.size + 16) as listener:
+            store = listener.getsockname()
+            for rank in [None] if layout.backend.shares_process else range(layout.size):
+                placement = Placement(layout, rank, store, gpus, environment, seed=seed)
+                self.add_process(placement, command, preload, None if rank else listener)
 
     def add_process(
         self,
@@ -72,7 +74,7 @@ class LocalCrew:
             fds = [writers["stdout"], writers["stderr"], theirs.fileno(), writers["stacks"]]
             if listener:
                 fds.append(listener.fileno())
-            connection.serial = self._template.start(self.layout, fds, command, preload)
+            connection.serial = self._template.start(placement, fds, command, preload)
         with suppress(ConnectionError):  # reported as an exit
             connection.channel.send(placement)
 

@@ -136,6 +136,18 @@ class Options:
             "seeds the ranks and the order in which thread ranks run (default: 0)", "N", _read_seed
         ),
     ] = 0
+    nodes: Annotated[
+        int, Option("split the ranks evenly over N pretend machines (default: 1)", "N", _read_count)
+    ] = 1
+    start: Annotated[
+        str,
+        Option(
+            "fork (the default), or spawn: each process rank is a new interpreter, with its own "
+            "hash seed, and RANK set before any import",
+            "METHOD",
+            settings.read_start,
+        ),
+    ] = "fork"
     schedules: Annotated[
         int,
         Option(

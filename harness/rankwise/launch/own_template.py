@@ -28,10 +28,10 @@ class OwnTemplate:
         self._has_mentioned = False
         atexit.register(self._close, os.getpid())
 
-    def start_crew(self, layout: Layout, surroundings: Surroundings) -> LocalCrew:
+    def start_crew(self, layout: Layout, surroundings: Surroundings, seed: int) -> LocalCrew:
         self._replace_if_outdated(surroundings)
         changes = self._environment_changes()
-        return self._launcher.start_crew(layout, self._command, changes, surroundings)
+        return self._launcher.start_crew(layout, self._command, changes, surroundings, seed)
 
     def mention_slow_start(self) -> None:
         reason = self._launcher.why_not_forked

@@ -12,6 +12,7 @@ from rankwise.backends import DEFAULT_BACKEND, Backend
 from rankwise.launch import settings
 from rankwise.launch.settings import RankRequest
 from rankwise.rank.messages import Layout
+from rankwise.verdict.text import count
 
 
 @dataclass(frozen=True)
@@ -24,7 +25,9 @@ class Plan:
     timeout: float = settings.DEFAULT_TIMEOUT
     check: bool = True
     selected: bool = True  # False for the stand-in of a test that the session's options leave out
-    grouped: bool = True  # False for a test that makes the default group itself
+    init: bool = True  # False for a test that makes the default group itself
+    nodes: int = 1
+    start: str = "fork"
 
     @property
     def id(self) -> str:
@@ -32,7 +35,20 @@ class Plan:
 
     @property
     def layout(self) -> Layout:
-        return Layout(self.size, self.backend, self.device, self.grouped)
+        spawned = self.start == "spawn"
+        return Layout(self.size, self.backend, self.device, self.init, self.nodes, spawned)
+
+    @property
+    def why_impossible(self) -> str:
+        """Why there can be no such ranks; empty if there can. A session deselects such a plan."""
+        if self.size % self.nodes:
+            return (
+                f"{count(self.size, 'rank')} cannot be split evenly over {self.nodes} nodes. "
+                f"Use a multiple of {self.nodes}."
+            )
+        if self.start == "spawn" and self.backend.shares_process:
+            return settings.NO_SPAWN_ON_THREADS
+        return ""
 
 
 @dataclass(frozen=True)
@@ -65,7 +81,10 @@ def plans_for(request: RankRequest, selection: Selection | None = None) -> list[
     plans = []
     for backend in backends:
         device = settings.resolve_device(request.device, backend, selection.device)
-        plans += [Plan(size, backend, device, selected=selected, **plain) for size in sizes]
+        own = dict(plain)
+        if backend.shares_process and "start" not in request.arguments:
+            own["start"] = "fork"  # the option is for process ranks
+        plans += [Plan(size, backend, device, selected=selected, **own) for size in sizes]
     return plans
 
 

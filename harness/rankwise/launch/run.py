@@ -33,6 +33,9 @@ def run(
     timeout: float = settings.DEFAULT_TIMEOUT,
     seed: int = 0,
     check: bool = True,
+    init: bool = True,
+    nodes: int = 1,
+    start: str = "fork",
 ) -> list[Result]:
     """Call `fn(*args)` on each rank, with the default group ready; return results in rank order.
 
@@ -45,6 +48,7 @@ def run(
     if not isinstance(seed, int):
         raise settings.SettingError(f"{seed!r} is not a seed. Use a whole number.")
     arguments = {"backend": [backend], "device": device, "timeout": timeout, "check": check}
+    arguments |= {"init": init, "nodes": nodes, "start": start}
     (plan,) = plans_for(settings.read_request([ranks], arguments))
     ends = call_on_ranks(fn, args, plan, seed)
     return [pickle.loads(end.payload) for end in ends if isinstance(end.payload, bytes)]
@@ -60,12 +64,14 @@ def call_on_ranks(
     """How each rank's call ended, if no rank is at fault. `case` is the class, if `fn` runs one."""
     __tracebackhide__ = True
     settings.check_limit(plan.size, plan.backend)
+    if plan.why_impossible:
+        raise settings.SettingError(plan.why_impossible)
     fix = "Make that object inside the function instead."
     pickled = pickling.dumps((fn, args), "the function or an argument", fix)
     surroundings = _surroundings_of(case or fn)
     job = Job(Invocation(surroundings, pickled), seed)
     with own_template() as template:
-        crew = template.start_crew(plan.layout, surroundings)
+        crew = template.start_crew(plan.layout, surroundings, seed)
         attempt = Attempt(crew, job, plan.timeout, plan.check, Audience(Live()))
         try:
             # A plain function has no teardown to wait for.

@@ -14,6 +14,9 @@ DEFAULT_SIZE = 2
 DEFAULT_TIMEOUT = 300.0
 MOST_PROCESSES = 64
 MOST_THREADS = 4096
+NO_SPAWN_ON_THREADS = (
+    "spawn gives each rank an interpreter of its own, and thread ranks share one. Use gloo."
+)
 
 
 class SettingError(ValueError):
@@ -52,7 +55,11 @@ def read_request(sizes: Iterable[object], keywords: Mapping[str, object]) -> Ran
     arguments = {
         name: ARGUMENTS[name](value) for name, value in keywords.items() if value is not None
     }
-    return RankRequest(distinct_sizes or (DEFAULT_SIZE,), arguments)
+    request = RankRequest(distinct_sizes or (DEFAULT_SIZE,), arguments)
+    on_threads = any(backend.shares_process for backend in request.backends or ())
+    if on_threads and arguments.get("start") == "spawn":
+        raise SettingError(NO_SPAWN_ON_THREADS)
+    return request
 
 
 def read_size(size: object) -> int:
@@ -97,6 +104,16 @@ def read_timeout(seconds: object) -> float:
     raise SettingError(f"{seconds!r} is not a timeout. Use a number of seconds above 0.")
 
 
+def read_nodes(nodes: object) -> int:
+    if isinstance(nodes, Integral) and not isinstance(nodes, bool) and int(nodes) >= 1:
+        return int(nodes)
+    raise SettingError(f"nodes={nodes!r} is not a number of nodes. Use a whole number from 1 up.")
+
+
+def read_start(start: object) -> str:
+    return read_name(start, "way to start ranks", ("fork", "spawn"))
+
+
 def read_flag(value: object, name: str) -> bool:
     if isinstance(value, bool):
         return value
@@ -109,6 +126,9 @@ ARGUMENTS: Mapping[str, Callable[[Any], object]] = {
     "device": partial(read_name, what="device", choices=(*DEVICES, "accelerator")),
     "timeout": read_timeout,
     "only": partial(read_flag, name="only"),
+    "init": partial(read_flag, name="init"),
+    "nodes": read_nodes,
+    "start": read_start,
     "check": partial(read_flag, name="check"),
 }
 

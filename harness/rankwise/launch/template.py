@@ -15,7 +15,7 @@ from rankwise.launch import forking
 from rankwise.launch.fork_server import LENGTH, Ended, Signal, Start, Started, serve_as
 from rankwise.rank.channel import Channel
 from rankwise.rank.context import Runner
-from rankwise.rank.messages import Layout
+from rankwise.rank.messages import Placement
 
 _SECONDS_TO_LEAVE = 10
 
@@ -73,11 +73,15 @@ class Template:
         return not self._channel.closed
 
     def start(
-        self, layout: Layout, fds: Sequence[int], command: Sequence[str], preload: object = None
+        self,
+        placement: Placement,
+        fds: Sequence[int],
+        command: Sequence[str],
+        preload: object = None,
     ) -> int:
         """Ask for a rank process, and return the serial number that stands for it."""
         serial = next(self._serials)
-        self._request(Start(serial, layout, command, preload), fds)
+        self._request(Start(serial, placement, command, preload), fds)
         return serial
 
     def signal(self, serial: int, number: int) -> None:

@@ -1,5 +1,6 @@
 """`RankTestCase`: ranked tests as a unittest class."""
 
+import difflib
 import functools
 import inspect
 import sys
@@ -54,6 +55,9 @@ class RankTestCase(expecttest.TestCase):
     device: str | None = None
     timeout: float | None = None
     only: bool = False
+    init: bool = True
+    nodes: int | None = None
+    start: str | None = None
     check: bool = True
 
     if TYPE_CHECKING:
@@ -123,9 +127,19 @@ def _setting(case: RankTestCase, name: str) -> object:
     """A ported class may use the name for a helper, or for a property that needs its rank."""
     with suppress(context.OutsideRanks):
         value = getattr(case, name)
-        if not inspect.isroutine(value):
+        if not inspect.isroutine(value) and not _is_the_class_own_data(name, value):
             return value
     return getattr(RankTestCase, name)
+
+
+def _is_the_class_own_data(name: str, value: object) -> bool:
+    """These became settings after the first release, so a class may have other uses for them."""
+    if name == "start":
+        # A near miss is taken as a setting, to be refused.
+        return not difflib.get_close_matches(str(value).lower(), ("fork", "forkserver", "spawn"))
+    if name == "init":
+        return not isinstance(value, bool)
+    return name == "nodes" and not str(value).isdecimal()
 
 
 def _in_ranks_only(method: Callable[[type], None]) -> Callable[[type], None]:
@@ -151,7 +165,10 @@ def _expects_failure(case: unittest.TestCase, method: object) -> bool:
 
 
 def _run_under_unittest(case: RankTestCase, name: str, expecting_failure: bool) -> None:
-    plans = plans_for(request_of(type(case)))
+    every_plan = plans_for(request_of(type(case)))
+    plans = [plan for plan in every_plan if not plan.why_impossible]
+    if not plans:
+        raise unittest.SkipTest(every_plan[0].why_impossible)
     if len(plans) > 1 and not expecting_failure:
         for plan in plans:
             with case.subTest(plan.id):

@@ -87,6 +87,7 @@ def _collect_rank_test_case(parent: pytest.Collector, name: str, cls: type) -> p
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item]) -> None:
     deselect(config, items, lambda plan: not plan.selected)
+    deselect(config, items, lambda plan: bool(plan.why_impossible))
 
 
 def pytest_runtest_setup(item: pytest.Item) -> None:

@@ -9,7 +9,7 @@ import pytest
 from rankwise.backends import DEFAULT_BACKEND, THREADS
 from rankwise.launch.options import OPTIONS as OPTIONS
 from rankwise.launch.options import Option, Options
-from rankwise.launch.settings import SettingError
+from rankwise.launch.settings import NO_SPAWN_ON_THREADS, SettingError
 from rankwise.plugin import ini
 
 KEY = pytest.StashKey[Options]()
@@ -60,6 +60,8 @@ def read(config: pytest.Config) -> Options:
         _check_sizes(chosen)
     except SettingError as error:
         raise pytest.UsageError(f"{sources['size_ranges']}: {error}") from None
+    if chosen.start == "spawn" and on_command_line(config, OPTIONS["start"]):
+        _check_spawning(chosen, sources["start"])
     if chosen.trace:
         chosen = replace(chosen, trace=_trace_folder(config, chosen.trace, sources["trace"]))
     return chosen
@@ -71,6 +73,11 @@ def _check_sizes(chosen: Options) -> None:
     for sizes in chosen.size_ranges:
         for backend in chosen.backends or [roomiest]:
             chosen.check_limit(sizes[-1], backend)
+
+
+def _check_spawning(chosen: Options, source: str) -> None:
+    if all(backend.shares_process for backend in chosen.default_backends):
+        raise pytest.UsageError(f"{source}: {NO_SPAWN_ON_THREADS}")
 
 
 def _trace_folder(config: pytest.Config, given: Path, source: str) -> Path:

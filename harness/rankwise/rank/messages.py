@@ -16,7 +16,18 @@ class Layout(NamedTuple):
     size: int
     backend: Backend
     device: str
-    grouped: bool = True  # False for tests that make the default group themselves
+    init: bool = True  # False for tests that make the default group themselves
+    nodes: int = 1  # pretend machines
+    spawned: bool = False  # each rank is a new interpreter, even where it could be forked
+
+
+class Node(NamedTuple):
+    """A rank's machine, real or pretend, and its place there."""
+
+    number: int
+    nodes: int
+    local_rank: int
+    local_size: int
 
 
 class Placement(NamedTuple):
@@ -27,13 +38,21 @@ class Placement(NamedTuple):
     store: tuple[str, int] | None  # where rank 0 listens, on a socket that it inherits
     gpus: tuple[int, ...]  # CUDA ordinals, which the ranks take in turn
     environment: Mapping[str, str | None]  # changes to the template's; None removes a variable
-    local: tuple[int, int] | None = None  # rank and size on this machine, if there are several
+    node: Node | None = None  # if torchrun has placed the ranks on real machines
+    seed: int = 0  # from which a new interpreter's hash seed is drawn
 
     @property
     def ranks(self) -> range:
         if self.rank is None:
             return range(self.layout.size)
         return range(self.rank, self.rank + 1)
+
+    def node_of(self, rank: int) -> Node:
+        if self.node:
+            return self.node
+        local_size = self.layout.size // self.layout.nodes
+        number, local_rank = divmod(rank, local_size)
+        return Node(number, self.layout.nodes, local_rank, local_size)
 
 
 class Job(NamedTuple):

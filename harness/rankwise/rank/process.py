@@ -16,7 +16,17 @@ import torch.distributed as dist
 
 from rankwise.devices import account
 from rankwise.patching import patch
-from rankwise.rank import context, frames, reporting, stdio, torch_internals, waiting, world
+from rankwise.rank import (
+    context,
+    environment,
+    frames,
+    reporting,
+    stdio,
+    store,
+    torch_internals,
+    waiting,
+    world,
+)
 from rankwise.rank.channel import Channel, encode
 from rankwise.rank.context import Rank, Runner
 from rankwise.rank.debugger import Debugger
@@ -88,7 +98,13 @@ class RankProcess:
         self.run_rank(rank, job)
 
     def join_group(self, rank: int) -> None:
-        world.join_group(self.placement, rank, self._listener)
+        world.join_group(self.placement, rank, store.connect(self.placement, self._listener))
+
+    def offer_store(self) -> None:
+        """For a test that makes the default group itself."""
+        connection = store.connect(self.placement, self._listener)
+        with relying_on("torch", "init=False"):
+            store.offer_to_the_test(connection, self.placement.layout.size)
 
     def hold(self) -> None:
         self.orders.get()
@@ -172,10 +188,12 @@ class RankProcess:
         return any(frames.may_make_calls(threads[thread]) for thread in threads.keys() - ours)
 
     def _start(self, rank: Rank) -> None:
-        world.set_environment(self.placement, rank.number)
+        environment.take_on(self.placement, rank.number)
         world.enter_thread(self.placement, rank.number)
-        if rank.layout.grouped:
+        if rank.layout.init:
             self.join_group(rank.number)
+        else:
+            self.offer_store()
         self._default_groups[rank.number] = dist.group.WORLD
 
     def _start_own_thread(self, function: Callable[..., None], *args: object) -> None:

@@ -5,7 +5,7 @@ import traceback
 
 from rankwise import fake
 from rankwise.devices import account
-from rankwise.rank import context, frames, stdio
+from rankwise.rank import context, frames, stdio, store
 from rankwise.rank.channel import encode
 from rankwise.rank.context import Rank
 from rankwise.rank.messages import Aside, Job, Probe, Turn
@@ -22,6 +22,8 @@ class ThreadRanksProcess(RankProcess):
         self._unfinished = 0
         self._released = False
         self._has_threads = False
+        # For a test that connects to MASTER_PORT by itself.
+        self._store = store.connect(self.placement, self._listener) if self._listener else None
         states: list[fake.RankState] = [self, stdio.Descriptors()]
         states += self.runner.prepare(self.placement.layout)
         observers = [rank.observer for rank in self.ranks.values()]
@@ -66,6 +68,9 @@ class ThreadRanksProcess(RankProcess):
 
     def join_group(self, rank: int) -> None:
         self._world.init_group()
+
+    def offer_store(self) -> None:
+        """Thread ranks meet in memory, whatever the address."""
 
     def hold(self) -> None:
         if not self._released:

@@ -3,6 +3,7 @@
 The supervisor imports this module too, so nothing is looked up on import.
 """
 
+import functools
 import importlib
 from collections.abc import Callable, Sequence
 from operator import attrgetter
@@ -56,6 +57,13 @@ def use_debugger(make: Callable[[], object]) -> None:
     for name in ("_make_distributed_pdb", "_DistributedPdb"):
         if hasattr(dist, name):
             patch(dist, name, make, reason="its debugger opens /dev/stdin, which a rank lacks")
+
+
+def around_making_a_store(make: Callable[..., dist.Store]) -> None:
+    """Give `make` torch's function that makes a store for env:// or tcp://, and its arguments."""
+    module = importlib.import_module("torch.distributed.rendezvous")
+    around = functools.partial(make, module._create_c10d_store)
+    patch(module, "_create_c10d_store", around, reason="rank 0 already serves MASTER_PORT")
 
 
 def members_of(group: dist.ProcessGroup) -> Sequence[int] | None:

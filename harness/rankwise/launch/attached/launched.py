@@ -20,6 +20,8 @@ class LaunchedProcess(NamedTuple):
     local_size: int
     master: tuple[str, int]  # torchrun's store, which is on the machine of rank 0
     machine: str
+    node_number: int = 0
+    nodes: int = 1
 
     @property
     def one_machine(self) -> bool:
@@ -41,4 +43,13 @@ def this_process() -> LaunchedProcess:
     if rank >= size:
         raise NotLaunched(f"RANK is {rank}, and WORLD_SIZE only {size}")
     master = os.environ["MASTER_ADDR"].strip("[]"), port
-    return LaunchedProcess(rank, size, local_rank, local_size, master, socket.gethostname())
+    # Other launchers than torchrun leave these two out, and fill their machines evenly.
+    node_number = _number_or("GROUP_RANK", rank // max(local_size, 1))
+    nodes = _number_or("GROUP_WORLD_SIZE", size // max(local_size, 1))
+    machine = socket.gethostname()
+    return LaunchedProcess(rank, size, local_rank, local_size, master, machine, node_number, nodes)
+
+
+def _number_or(name: str, otherwise: int) -> int:
+    value = os.environ.get(name, "")
+    return int(value) if value.isdecimal() else otherwise

@@ -34,6 +34,7 @@ class Start(NamedTuple):
     port: int  # of the store that rank 0 keeps
     gpus: dict[int, Gpu]  # by rank
     file: str  # what a clean interpreter is to collect
+    seed: int  # from which its hash seed is drawn
 
 
 class Begin(NamedTuple):

@@ -15,7 +15,7 @@ from rankwise.launch.attached.orders import Ask, Order, Relayed, Reply
 from rankwise.launch.crew import News
 from rankwise.launch.local_crew import LocalCrew
 from rankwise.launch.template import Template
-from rankwise.rank.messages import Placement
+from rankwise.rank.messages import Node, Placement
 from rankwise.verdict.events import Finished, PhaseEnded
 
 
@@ -91,8 +91,10 @@ class Relay:
         process = self._process
         store = network.address_of_rank_0(process), order.port
         gpus = (order.gpus[process.rank].index,) if order.gpus else ()
-        local = process.local_rank, process.local_size
-        placement = Placement(order.layout, process.rank, store, gpus, self._environment, local)
+        node = Node(process.node_number, process.nodes, process.local_rank, process.local_size)
+        placement = Placement(
+            order.layout, process.rank, store, gpus, self._environment, node, order.seed
+        )
         crew = self._crews[order.crew] = LocalCrew(self._agent.template, order.layout)
         crew.add_process(placement, self._agent.command_for(order.file), listener=self.listener)
 

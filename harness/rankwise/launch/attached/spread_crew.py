@@ -16,7 +16,7 @@ _SECONDS_BETWEEN_ASKS = 0.05
 class SpreadCrew:
     """A `Crew` whose ranks are reached through the hub."""
 
-    def __init__(self, hub: Hub, serial: int, layout: Layout, file: str) -> None:
+    def __init__(self, hub: Hub, serial: int, layout: Layout, file: str, seed: int) -> None:
         """Start fresh ranks. Any wait for GPUs is over when it returns, before a clock starts."""
         self.layout, self._hub, self._serial = layout, hub, serial
         self._inbox = hub.inboxes[serial] = []
@@ -26,7 +26,7 @@ class SpreadCrew:
             with network.listen(hub.process) as listener:
                 hub.relay.listener = listener
                 port = listener.getsockname()[1]
-                hub.ask(orders.Start(serial, layout, port, gpus, file))
+                hub.ask(orders.Start(serial, layout, port, gpus, file, seed))
         except BaseException:
             self.end()
             raise

@@ -30,7 +30,7 @@ class AdoptedMethod(TestCaseFunction):
     """Its three phases are a rank's. The pytest process runs those of its base class."""
 
     # The size and the timeout are filled in when `setUp` asks for ranks, as it may set both.
-    rank_plan = Plan(0, GLOO, "cpu", DEFAULT_TIMEOUT, check=True, grouped=False)
+    rank_plan = Plan(0, GLOO, "cpu", DEFAULT_TIMEOUT, check=True, init=False)
 
     def setup(self) -> None:
         """Fixtures and `setUpClass` have run in the pytest process."""

@@ -26,7 +26,9 @@ def pytest_configure(config: pytest.Config) -> None:
     # The limit guards one machine against a slip, and these processes exist already.
     most = max(chosen.most_processes, process.size)
     only_size = range(process.size, process.size + 1)
-    config.stash[options.KEY] = replace(chosen, size_ranges=(only_size,), most_processes=most)
+    config.stash[options.KEY] = replace(
+        chosen, size_ranges=(only_size,), most_processes=most, nodes=1
+    )
     if config.pluginmanager.has_plugin("rankwise-clean"):
         return
     from rankwise.plugin.attach.follower import Follower
@@ -40,7 +42,7 @@ def pytest_configure(config: pytest.Config) -> None:
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item]) -> None:
-    deselect(config, items, lambda plan: plan.backend.shares_process)
+    deselect(config, items, lambda plan: plan.backend.shares_process or plan.nodes > 1)
 
 
 def _refusal(config: pytest.Config, process: LaunchedProcess) -> str:
@@ -54,6 +56,11 @@ def _refusal(config: pytest.Config, process: LaunchedProcess) -> str:
         return (
             "--rank-attach cannot be used with --rank-adopt: torch's test cases choose their own "
             "size and meet in a local file. Run them without torchrun."
+        )
+    if chosen.nodes > 1 and config.getoption("rank_nodes"):
+        return (
+            "--rank-attach cannot be used with --rank-nodes: the ranks are on torchrun's real "
+            "machines. Drop --rank-nodes, and give torchrun --nnodes."
         )
     named_one = any(backend.shares_process for backend in chosen.backends or ())
     if named_one or all(backend.shares_process for backend in chosen.default_backends):

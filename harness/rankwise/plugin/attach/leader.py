@@ -12,7 +12,7 @@ from rankwise.launch.attached import meeting
 from rankwise.launch.attached.hub import Hub
 from rankwise.launch.attached.launched import LaunchedProcess
 from rankwise.launch.attached.spread_crew import SpreadCrew
-from rankwise.plugin import pytest_internals
+from rankwise.plugin import options, pytest_internals
 from rankwise.plugin.attach.agreement import Manifests, find_disagreement, name_processes
 from rankwise.plugin.attach.attached_session import AttachedSession, Greeting
 from rankwise.plugin.pytest_process.session import RankedSession
@@ -30,7 +30,8 @@ class _SpreadSource:
         self._serials = itertools.count()
 
     def start_crew(self, layout: Layout, item: pytest.Item) -> SpreadCrew:
-        return SpreadCrew(self._hub, next(self._serials), layout, str(item.path))
+        seed = item.config.stash[options.KEY].seed
+        return SpreadCrew(self._hub, next(self._serials), layout, str(item.path), seed)
 
     @property
     def why_not_forked(self) -> str:

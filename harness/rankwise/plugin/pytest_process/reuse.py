@@ -92,7 +92,7 @@ class CrewPool:
         if nextitem is None:
             return True
         file = nextitem.getparent(pytest.Module)
-        if self._source.why_not_forked and file not in scopes:
+        if (layout.spawned or self._source.why_not_forked) and file not in scopes:
             return True  # a clean interpreter has collected only the file that is now over
         plan = plan_of(nextitem)
         if plan and plan.layout == layout:

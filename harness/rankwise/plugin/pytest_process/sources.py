@@ -8,6 +8,7 @@ import pytest
 from rankwise.launch.crew import Crew
 from rankwise.launch.launcher import Launcher
 from rankwise.launch.template import Template
+from rankwise.plugin import options
 from rankwise.plugin.rank_process.clean import clean_command
 from rankwise.plugin.rank_process.item_runner import ItemRunner
 from rankwise.rank.messages import Layout
@@ -41,7 +42,8 @@ class LocalSource:
         )
 
     def start_crew(self, layout: Layout, item: pytest.Item) -> Crew:
-        return self.launcher.start_crew(layout, clean_command(self._config, item.path))
+        seed = self._config.stash[options.KEY].seed
+        return self.launcher.start_crew(layout, clean_command(self._config, item.path), seed=seed)
 
     @property
     def why_not_forked(self) -> str:

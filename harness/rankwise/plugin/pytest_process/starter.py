@@ -63,7 +63,7 @@ class Starter:
         attempt, pooled, _ = started
 
         def give_back(outcome: Outcome) -> Verdict | None:
-            if outcome.reusable and pooled.crew.layout.grouped:
+            if outcome.reusable and pooled.crew.layout.init:
                 self.pool.keep(pooled, item, nextitem)
                 return None
             return self.pool.dismiss(pooled, attempt.output)
