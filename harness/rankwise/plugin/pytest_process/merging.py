@@ -68,7 +68,8 @@ def merged_subtest(item: pytest.Item, by_rank: Mapping[int, bytes]) -> pytest.Te
 def add_sections(item: pytest.Item, outcome: Outcome, output: Output, phase: Phase) -> None:
     """Attach what the ranks have printed and logged since the last report."""
     prefix = "teardown " if phase == "teardown" else ""
-    for stream, ranks, text in output.take():
+    blamed = outcome.verdict.blamed if outcome.verdict else ()
+    for stream, ranks, text in output.take(blamed):
         item.add_report_section(f"{prefix}{ranks}", stream, text)
     covered: tuple[Phase, ...] = ("teardown",) if phase == "teardown" else ("setup", "call")
     for when in covered:
@@ -77,7 +78,7 @@ def add_sections(item: pytest.Item, outcome: Outcome, output: Output, phase: Pha
             log = dict(data["sections"]).get(f"Captured log {when}")
             if log:
                 logs[rank] = log
-        for ranks, text in by_ranks(logs):
+        for ranks, text in by_ranks(logs, blamed):
             item.add_report_section(f"{when} {ranks}", "log", text)
 
 
