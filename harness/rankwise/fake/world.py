@@ -6,6 +6,7 @@ import torch
 
 from rankwise.fake import internal_state, sleep
 from rankwise.fake.formation import Formation
+from rankwise.fake.frameworks import Frameworks
 from rankwise.fake.patches import Patches
 from rankwise.fake.real_stores import hand_over_at_real_stores
 from rankwise.fake.scheduler import Layers, RankState, Scheduler
@@ -44,7 +45,9 @@ class ThreadWorld:
         with relying_on("torch", _FEATURE):
             if internal_state.ranks_are_isolated():
                 raise RuntimeError("This process already has thread ranks. Use a fresh process.")
-            layers = Layers([*interpreter_states(), *torch_states()], [*states, Patches()])
+            layers = Layers(
+                [*interpreter_states(), *torch_states(), Frameworks()], [*states, Patches()]
+            )
             scheduler = Scheduler(size, layers, keeps_turn=internal_state.tracing)
             owners = ThreadOwners(scheduler)
             owners.install()
