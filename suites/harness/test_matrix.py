@@ -29,7 +29,17 @@ WORKFLOWS = {path.stem: path.read_text() for path in (ROOT / ".github/workflows"
 def tox(tmp_path_factory):
     """Each environment's settings, as tox itself reads them."""
     crossed = [f"{profile}-{size}" for profile in PROFILES for size in range(1, 9)]
-    others = ["lint", "type", "harness", "torchrec", "soak", "tensor-ops", "reproduce", *VERSIONS]
+    others = [
+        "lint",
+        "type",
+        "harness",
+        "torchrec",
+        "ecosystem",
+        "soak",
+        "tensor-ops",
+        "reproduce",
+        *VERSIONS,
+    ]
     command = [sys.executable, "-m", "tox", "config", "--colored=no", "--core"]
     command += ["--workdir", tmp_path_factory.mktemp("tox")]
     command += ["-e", ",".join([*PROFILES, *crossed, *others])]

@@ -216,6 +216,9 @@ class Options:
         defaults = {name: getattr(self, name) for name in PLAIN_ARGUMENTS.intersection(OPTIONS)}
         return Selection(self.sizes, self.backends, self.default_backends, self.device, defaults)
 
+    def limit_on(self, backend: Backend) -> int:
+        return self.most_threads if backend.shares_process else self.most_processes
+
     def check_limit(self, size: int, backend: Backend) -> None:
         settings.check_limit(size, backend, self.most_processes, self.most_threads)
 

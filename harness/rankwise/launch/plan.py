@@ -24,7 +24,7 @@ class Plan:
     device: str
     timeout: float = settings.DEFAULT_TIMEOUT
     check: bool = True
-    selected: bool = True  # False for the stand-in of a test that the session's options leave out
+    selected: bool = True  # False if the session's options leave it out: only its id can run it
     init: bool = True  # False for a test that makes the default group itself
     nodes: int = 1
     start: str = "fork"

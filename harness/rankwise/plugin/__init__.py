@@ -11,6 +11,7 @@ import pytest
 
 from rankwise.launch.settings import ARGUMENTS
 from rankwise.plugin import collection, options
+from rankwise.plugin.other_plugins.syrupy import KeepSnapshots
 from rankwise.plugin.planning import plan_of
 from rankwise.plugin.pytest_process.summary import Summary
 from rankwise.plugin.rank_process import fixtures
@@ -35,6 +36,8 @@ def pytest_configure(config: pytest.Config) -> None:
     config.pluginmanager.register(collection, "rankwise-collection")
     config.pluginmanager.register(fixtures, "rankwise-fixtures")
     config.pluginmanager.register(Summary(), "rankwise-summary")
+    if config.getoption("update_snapshots", False):
+        config.pluginmanager.register(KeepSnapshots(config), "rankwise-syrupy")
     if chosen.adopt:
         _load(config, "rankwise.plugin.adopt", "--rank-adopt")
     if chosen.attach:

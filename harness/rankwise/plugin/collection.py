@@ -12,6 +12,7 @@ import pytest
 
 from rankwise.launch import settings
 from rankwise.launch.settings import SettingError
+from rankwise.plugin import named_ids
 from rankwise.plugin.planning import PARAMETER, deselect, plan_of, plans_in_session
 from rankwise.support import Unsupported, relying_on
 
@@ -26,7 +27,7 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
         return
     try:
         request = settings.read_request(marker.args, marker.kwargs)
-        plans = plans_in_session(request, metafunc.config)
+        plans = plans_in_session(request, metafunc.definition, metafunc.definition.nodeid)
     except SettingError as error:
         keywords = [f"{name}={value!r}" for name, value in marker.kwargs.items()]
         given = ", ".join([*map(repr, marker.args), *keywords])
@@ -86,8 +87,8 @@ def _collect_rank_test_case(parent: pytest.Collector, name: str, cls: type) -> p
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item]) -> None:
-    deselect(config, items, lambda plan: not plan.selected)
-    deselect(config, items, lambda plan: bool(plan.why_impossible))
+    deselect(config, items, lambda item, plan: not (plan.selected or named_ids.is_named(item)))
+    deselect(config, items, lambda _, plan: bool(plan.why_impossible))
 
 
 def pytest_runtest_setup(item: pytest.Item) -> None:

@@ -20,7 +20,7 @@ def once(fixture: Function) -> Function:
 
     It goes below `@pytest.fixture`. Use it for a server or a download.
     """
-    if not inspect.isfunction(fixture):
+    if not inspect.isfunction(fixture) or pytest_internals.is_fixture(fixture):
         raise TypeError(
             f"@rankwise.once takes a plain function, not {fixture!r}. "
             "Put it below @pytest.fixture, with no parentheses."

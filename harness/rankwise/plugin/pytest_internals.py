@@ -149,6 +149,22 @@ def divert_hooks(config: pytest.Config, handlers: Mapping[str, Callable[..., Non
     patch(config.pluginmanager, "_inner_hookexec", call, reason=reason)
 
 
+def warn_of_stray_exceptions(config: pytest.Config) -> None:
+    """Of those from threads and finalisers that pytest has noted since its own last look.
+
+    Before pytest 8.4 there is nothing to call: it looks around the whole of each phase.
+    """
+    __tracebackhide__ = True
+    collectors = {
+        "threadexception": "collect_thread_exception",
+        "unraisableexception": "collect_unraisable",
+    }
+    for plugin, name in collectors.items():
+        collect = getattr(config.pluginmanager.get_plugin(plugin), name, None)
+        if collect:
+            collect(config)
+
+
 def raises_block() -> tuple[type, str]:
     """The class of `with pytest.raises(...)`, and its attribute for the expected exceptions."""
     block = pytest.raises(Exception)
@@ -173,6 +189,11 @@ def use_own_temp(config: pytest.Config, folder: Path) -> None:
 
 
 # Fixtures
+
+
+def is_fixture(function: object) -> bool:
+    """Before pytest 8.4, `@pytest.fixture` returns a function, and not an object of its own."""
+    return hasattr(function, "_pytestfixturefunction")
 
 
 def fixtures_of(item: pytest.Function) -> Iterator[FixtureDef[Any]]:
@@ -331,6 +352,11 @@ def attributes_of_a_run(config: pytest.Config, item: pytest.Function) -> list[Ru
         _look_up(manager, "_capture_fixture")
         attributes.append(RunAttribute(type(manager), "_capture_fixture", lambda _: None))
     return attributes
+
+
+def captures_loggers_that_do_not_propagate() -> bool:
+    """Older versions listen to the root logger alone."""
+    return hasattr(logging.catching_logs, "attached_loggers")
 
 
 def replace_log_catching(catching: Callable[..., object]) -> None:

@@ -30,8 +30,12 @@ class RankedCase(pytest_internals.UnitTestCase):
         if not methods:
             return []
         try:
-            plans = plans_in_session(request_of(self.obj), self.config)
-            return [self._item(method, plan) for method in methods for plan in plans]
+            request = request_of(self.obj)
+            return [
+                self._item(method, plan)
+                for method in methods
+                for plan in plans_in_session(request, self, f"{self.nodeid}::{method}")
+            ]
         except (SettingError, Unsupported) as error:
             raise self.CollectError(f"{self.name}: {error}") from None
 

@@ -33,7 +33,17 @@ def note(line):
         print(line, file=journal)
 
 
-@pytest.fixture(scope="module")
+# It comes first, as pytest-rerunfailures 14 never tears down the fixtures that a rerun finds.
+@ranked
+@pytest.mark.flaky(reruns=1)
+def test_passed_on_the_rerun(rank):
+    flag = f"tried-{dist.get_backend()}"
+    if rank == 1 and not os.path.exists(flag):
+        open(flag, "w").close()
+        os._exit(3)
+
+
+@pytest.fixture(scope="session")
 def ordinary():
     note("ordinary up")
     yield
@@ -287,7 +297,10 @@ async def test_failed_coroutine():
 
 
 def hide(test):
-    return lambda: test()
+    def hidden():
+        return test()
+
+    return hidden
 
 
 @ranked
@@ -303,15 +316,6 @@ def test_setup_error_marker_on_a_parameter(case):
 
 def test_setup_error_no_marker(rank):
     raise AssertionError("never runs")
-
-
-@ranked
-@pytest.mark.flaky(reruns=1)
-def test_passed_on_the_rerun(rank):
-    flag = f"tried-{dist.get_backend()}"
-    if rank == 1 and not os.path.exists(flag):
-        open(flag, "w").close()
-        os._exit(3)
 
 
 @ranked

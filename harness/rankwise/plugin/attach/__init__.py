@@ -42,7 +42,7 @@ def pytest_configure(config: pytest.Config) -> None:
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item]) -> None:
-    deselect(config, items, lambda plan: plan.backend.shares_process or plan.nodes > 1)
+    deselect(config, items, lambda _, plan: plan.backend.shares_process or plan.nodes > 1)
 
 
 def _refusal(config: pytest.Config, process: LaunchedProcess) -> str:

@@ -89,7 +89,7 @@ class AttachedSession:
     def greet(self, greeting: Any) -> Manifest:
         self._their_root = greeting.root
         self._sees_folder = greeting.marker is not None and os.path.exists(greeting.marker)
-        items = self.session.items if self.session else []
+        items = getattr(self.session, "items", ())  # before pytest 8, only collecting sets it
         tests = frozenset(
             "::".join((os.path.relpath(path, self.config.rootpath), *names))
             for path, *names in map(address_of, items)

@@ -17,7 +17,12 @@ _SET_FOR_THE_ITEM = ("size_ranges", "default_backends", "seed")
 _DROPPED_GROUPS = {
     *("general", "terminal reporting", "collect", "debugconfig", "logging", "pytest-warnings"),
     *("rankwise", "xdist", "cov", "rerunfailures", "timeout"),
+    "shard",
 }
+# pytest-split, pytest-test-groups and pytest-testmon name their groups with a sentence.
+_DROPPED_SENTENCES = ("Split tests into groups", "split your tests into", "automatically select")
+# Options whose plugin draws a value when none is given, and leaves it in the option.
+_DRAWN = {"randomly_seed": "--randomly-seed"}
 _KEPT_ANYWAY = {
     *("inifilename", "rootdir", "confcutdir", "override_ini", "plugins", "pythonwarnings"),
     *("importmode", "runxfail", "log_level", "noconftest", "disable_plugin_autoload"),
@@ -37,11 +42,18 @@ def command(item: pytest.Item, plan: Plan, seed: int) -> str:
         typed = options.on_command_line(config, option)
         if typed and name not in _SET_FOR_THE_ITEM:
             words.append(typed)
-    return shlex.join([*words, *other_options(config)])
+    return shlex.join([*words, *other_options(config), *_drawn_options(config)])
 
 
 def session_command(config: pytest.Config) -> str:
-    return shlex.join(["pytest", *map(str, config.invocation_params.args)])
+    words = ["pytest", *map(str, config.invocation_params.args)]
+    return shlex.join([*words, *_drawn_options(config)])
+
+
+def _drawn_options(config: pytest.Config) -> list[str]:
+    """They go last, and so replace whatever was typed."""
+    values = {flag: config.getoption(name, None) for name, flag in _DRAWN.items()}
+    return [f"{flag}={value}" for flag, value in values.items() if value is not None]
 
 
 def other_options(config: pytest.Config) -> Iterator[str]:
@@ -56,7 +68,8 @@ def other_options(config: pytest.Config) -> Iterator[str]:
             continue
         group, action = known[flag]
         values = _take_values(action, words) if word == flag else []
-        if group in _DROPPED_GROUPS and action.dest not in _KEPT_ANYWAY:
+        dropped = group in _DROPPED_GROUPS or group.startswith(_DROPPED_SENTENCES)
+        if dropped and action.dest not in _KEPT_ANYWAY:
             continue
         if is_long and len(values) == 1:
             yield f"{word}={values[0]}"

@@ -9,6 +9,7 @@ from rankwise.launch.failure import RankFailure
 from rankwise.launch.outcome import Finding
 from rankwise.patching import patch
 from rankwise.plugin import pytest_internals
+from rankwise.plugin.other_plugins.hypothesis import HideFromHypothesis
 from rankwise.plugin.planning import plan_of
 from rankwise.plugin.pytest_process import merging, post_mortem, reproduce, summary
 from rankwise.plugin.pytest_process.item_run import RUN_CLASS, ItemRun
@@ -33,10 +34,12 @@ class RankedSession:
         if plugins.has_plugin("pdbinvoke"):
             self._pytests_debugger = plugins.unregister(name="pdbinvoke")
         plugins.register(self, "rankwise-session")
+        plugins.register(HideFromHypothesis(), "rankwise-hide-from-hypothesis")
 
     def __exit__(self, *exception: object) -> None:
         plugins = self._config.pluginmanager
         plugins.unregister(self)
+        plugins.unregister(name="rankwise-hide-from-hypothesis")
         if self._pytests_debugger:
             plugins.register(self._pytests_debugger, "pdbinvoke")
         self._starter.close()

@@ -11,7 +11,9 @@ import pytest
 
 from rankwise.launch.output import shorten
 from rankwise.plugin import once, options, pytest_internals, reports
+from rankwise.plugin.other_plugins import hypothesis, randomly, syrupy
 from rankwise.plugin.rank_process.fixtures import SHARED_FOLDER
+from rankwise.plugin.rank_process.late_exceptions import LateExceptions
 from rankwise.plugin.tasks import TASK, LeaveScopes, RunItem, SubtestEnded, Warned, address_of
 from rankwise.rank.context import Rank, this_rank
 from rankwise.rank.frames import describe
@@ -48,6 +50,8 @@ class ItemRunner:
         for plugin in filter(None, map(plugins.get_plugin, _OUTSIDE_ONLY)):
             plugins.unregister(plugin)
         plugins.register(_Protocol(self), "rankwise-rank")
+        plugins.register(hypothesis.SameExamples(), "rankwise-same-examples")
+        randomly.vary_seeds_by_rank(config)
         if config.stash[options.KEY].reuse:
             plugins.register(_Reseeding(), "rankwise-reseeding")
         pytest_internals.remember_packages(self._session)
@@ -55,6 +59,8 @@ class ItemRunner:
     def prepare(self, layout: Layout) -> "Sequence[RankState]":
         config = self._config
         self.warm_up()  # a clean interpreter had no template
+        self._late = LateExceptions(config, layout)
+        config.pluginmanager.register(self._late, "rankwise-late-exceptions")
         pytest_internals.hand_capture_over(config)
         pytest_internals.use_debugger(lambda: this_rank("pytest.set_trace()").debugger())
         pytest_internals.divert_live_logs(config, lambda text: this_rank("a live log").say(text))
@@ -145,6 +151,7 @@ class ItemRunner:
         rank.end_phase(PhaseEnded("call", "passed"))
         try:
             pytest_internals.tear_down_for(self._session, nextitem)
+            self._late.look(rank)
         except BaseException as error:
             rank.end_phase(PhaseEnded("teardown", "failed", *describe(error)), error)
         else:
@@ -174,6 +181,7 @@ class _Protocol:
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_fixture_setup(self, fixturedef: pytest_internals.FixtureDef[Any]) -> None:
+        syrupy.refuse_in_rank(fixturedef.func)
         if once.is_once(fixturedef):  # one that the item names has been replaced by its value
             once.refuse_unforeseen(fixturedef.argname)
 

@@ -50,8 +50,9 @@ class _LogRouter(logging.Handler):
     def __init__(self) -> None:
         super().__init__()
         self._handlers: defaultdict[int, list[logging.Handler]] = defaultdict(list)
-        self._loggers_seen = 0
+        self._beyond_root = pytest_internals.captures_loggers_that_do_not_propagate()
         logging.root.addHandler(self)
+        self._attach()  # before any rank runs: what all ranks have alike costs a handover nothing
 
     def handle(self, record: logging.LogRecord) -> bool:
         for handler in self._handlers[_running()]:
@@ -61,12 +62,8 @@ class _LogRouter(logging.Handler):
 
     @contextmanager
     def catching(self, handler: logging.Handler, level: int | None = None) -> Iterator[object]:
-        root, loggers = logging.root, logging.root.manager.loggerDict
-        if len(loggers) != self._loggers_seen:
-            self._loggers_seen = len(loggers)
-            for logger in loggers.values():
-                if isinstance(logger, logging.Logger) and not logger.propagate:
-                    logger.addHandler(self)
+        self._attach()
+        root = logging.root
         handlers, before = self._handlers[_running()], root.level
         handlers.append(handler)
         if level is not None:
@@ -78,6 +75,19 @@ class _LogRouter(logging.Handler):
             handlers.remove(handler)
             if level is not None:
                 root.setLevel(before)
+
+    def _attach(self) -> None:
+        """Be on the loggers that do not reach the root. Each rank has its own handlers on them."""
+        if not self._beyond_root:
+            return
+        for logger in list(logging.root.manager.loggerDict.values()):
+            if not isinstance(logger, logging.Logger):
+                continue
+            attached = self in logger.handlers
+            if attached and logger.propagate:
+                logger.removeHandler(self)
+            elif not attached and not logger.propagate:
+                logger.addHandler(self)
 
 
 class ThreadState:
