@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     from rankwise.numerics.comparison import compare
     from rankwise.numerics.replicas import assert_replicated
     from rankwise.plugin.once import once
-    from rankwise.rank.inspection import calls, device_memory
+    from rankwise.rank.inspection import calls, device_memory, unchecked
 
 __all__ = [
     "RankFailure",
@@ -21,6 +21,7 @@ __all__ = [
     "device_memory",
     "once",
     "run",
+    "unchecked",
 ]
 
 # pytest imports this package in every session, so each name is loaded only when it is used.
@@ -33,6 +34,7 @@ _HOMES = {
     "device_memory": "rank.inspection",
     "once": "plugin.once",
     "run": "launch.run",
+    "unchecked": "rank.inspection",
 }
 
 if not TYPE_CHECKING:

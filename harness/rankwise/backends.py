@@ -1,7 +1,12 @@
 """The ways to run ranks, and what differs between them. Adding a backend is one entry here."""
 
 from dataclasses import dataclass
+from datetime import timedelta
 from enum import Enum
+
+# A group's short timeout is there to be hit. A longer one is a safety net, and waiting for it would
+# only turn a deadlock that can be explained into an error that cannot.
+LONGEST_SHORT_TIMEOUT = timedelta(seconds=10)
 
 
 class Pairing(Enum):

@@ -38,6 +38,10 @@ VERDICTS = {
     "endless_loop": ("timeout", "1"),
     "never_lets_go_of_the_gil": ("timeout", "1"),
     "unchecked_deadlock": ("timeout", "0,1"),
+    "own_connection_error": ("error", "0,1"),
+    "gloos_words_in_an_error_of_its_own": ("error", "0,1"),
+    "deadlock_beside_idle_pools": ("deadlock", "0,1"),
+    "a_chained_future_against_a_receive": ("deadlock", "0,1"),
     "xfail_does_not_accept_a_crash": ("crash", "1"),
     "xfail_does_not_accept_a_deadlock": ("deadlock", "0,1"),
 }
@@ -140,6 +144,7 @@ def test_a_timeout_shows_the_stacks(fault):
     assert "sum(range(10**15))" in fault("never_lets_go_of_the_gil").text
     if fault.backend == "gloo":
         assert "time.sleep(600)" in fault("deadlock_beside_a_thread").text
+        assert fault("polling_for_a_rank_that_has_finished").verdict == ("deadlock", "1")
 
 
 def test_a_long_log_keeps_its_ends(fault):
@@ -182,6 +187,21 @@ mismatch: ranks disagree on the members of a new group
   Every rank must call new_group for every group, its own or not, in one order.""",
     )
     assert fault("each_makes_a_group_of_itself").outcome == "passed"
+
+
+def test_an_own_connection_error_in_a_teardown_is_not_taken_for_a_lost_peer(fault):
+    assert fault("own_connection_error_after_a_skip").outcome == "skipped, teardown error"
+
+
+@pytest.mark.parametrize("method", ["get", "wait"])
+def test_a_skip_outranks_a_wait_on_the_store(fault, method):
+    name = f"test_skip_while_the_other_waits_on_the_store[{method}-{fault.backend}-2ranks]"
+    assert fault.session[name].outcome == "skipped"
+
+
+def test_a_rank_that_spins_in_the_body_fails_the_call_even_if_another_never_started(fault):
+    result = fault("both_spin_at_once")
+    assert (result.outcome, result.verdict[0]) == ("failed", "timeout")
 
 
 def test_a_missing_fixture_is_named_in_the_headline(fault):

@@ -79,7 +79,7 @@ def test_a_mismatch_waits_for_the_rest_and_outranks_its_crash():
 def test_a_lost_peer_is_not_the_cause_even_when_it_is_heard_first():
     ranks = Ranks(2)
     ranks.wait(1, ranks.call(1))
-    ranks.judge.feed(0, PhaseEnded("call", "failed", "RuntimeError: Connection closed by peer"))
+    ranks.judge.feed(0, PhaseEnded("call", "failed", "Connection closed", lost_peer=True))
     ranks.wait(0)
     assert ranks.ruling() is None
     ranks.judge.feed(1, Exited("was killed by SIGKILL", ()))
@@ -312,3 +312,27 @@ def test_a_withdrawn_send_leaves_its_receive_for_the_next(refused_first):
     ranks.call(1, "send", peer=0)
     ranks.finish()
     assert ranks.ruling() == "clear"
+
+
+@pytest.mark.parametrize(
+    ("summaries", "leader"),
+    [(["OSError: reset", "KeyError: a"], 1), (["assert 1 == 2", "AssertionError: assert 0"], 0)],
+)
+def test_the_error_that_was_heard_first_leads_unless_the_ranks_raised_alike(summaries, leader):
+    ranks = Ranks(2)
+    for rank, summary in zip((1, 0), summaries, strict=True):
+        ranks.judge.feed(rank, PhaseEnded("call", "failed", summary))
+    assert f"(below, rank {leader})" in ranks.judge.rule().cause
+
+
+@pytest.mark.parametrize(("third_waits", "ruling"), [(False, None), (True, ("deadlock", (0, 1)))])
+def test_a_callback_that_may_yet_run_keeps_its_rank_alive(third_waits, ruling):
+    ranks = Ranks(3)
+    started = ranks.call(0, "recv", peer=2)
+    waits = Status(((ranks.call(0, "recv", peer=1),),), False, (), callbacks=(started,))
+    ranks.wait(1, ranks.call(1, "recv", peer=0))
+    if third_waits:
+        ranks.wait(2, ranks.call(2, "recv", peer=1))
+    for _ in range(2):
+        ranks.judge.feed(0, waits)
+    assert ranks.ruling(impatient=True) == ruling

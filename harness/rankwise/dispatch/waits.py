@@ -23,9 +23,9 @@ _tensor_chain: Chain[[Sequence[torch.Tensor], Callable[[], object]], object] = C
 
 
 def add_hook(owner: type, name: str, stage: Stage, hook: Method) -> None:
-    """Pass Python's calls to a method of `Work` or `Future` through `hook`.
+    """Pass Python's calls to a method of `Work`, `Future` or `Store` through `hook`.
 
-    It takes `proceed`, the work or future, and the method's arguments. C++ does not pass it.
+    It takes `proceed`, the object, and the method's arguments. C++ does not pass it.
     """
     _intercept(owner, name).add(stage, hook)
 

@@ -1,11 +1,13 @@
 """Finds calls that cannot be computed together. The readable report is made elsewhere."""
 
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Sequence
 
 import torch
 
-from rankwise.fake.checks import tensors_of
+from rankwise.dispatch.outlines import outline_of, traits_of
+from rankwise.fake.checks import Tensors, tensors_of
 from rankwise.fake.results import element_counts
+from rankwise.verdict.memory import Outline, find_crossing, memory_of
 from rankwise.verdict.operation import Operation
 
 
@@ -16,15 +18,8 @@ def disagreement(operations: Sequence[Operation]) -> str | None:
         if _signature(operation) != expected:
             return _contrast(0, operations[0], rank, operation)
     if operations[0].op == "all_to_all_single":
-        return _uneven_all_to_all(operations)
-    for rank, tensor, other_rank, other in _paired_as_memory(operations):
-        if _memory_order(tensor) != _memory_order(other):
-            return (
-                f"{operations[0].op} pairs rank {rank}'s tensor of {_layout(tensor)} with rank "
-                f"{other_rank}'s of {_layout(other)}. Their elements lie in different orders in "
-                "memory, so gloo would give wrong values. Pass tensor.contiguous()"
-            )
-    return None
+        return _uneven_all_to_all(operations) or _wrong_in_memory(operations)
+    return _wrong_in_memory(operations)
 
 
 def message_disagreement(source: int, send: Operation, target: int, recv: Operation) -> str | None:
@@ -50,35 +45,30 @@ def _signature(operation: Operation) -> Hashable:
     return operation.op, operation.reduce_op, operation.root, payload
 
 
-def _paired_as_memory(
-    operations: Sequence[Operation],
-) -> Iterator[tuple[int, torch.Tensor, int, torch.Tensor]]:
-    """Yield the ranks and tensors that gloo combines or copies with no regard for strides."""
-    op = operations[0].op
-    if op in ("all_reduce", "broadcast", "reduce") or op.startswith("reduce_scatter_tensor"):
-        models = tensors_of(operations[0])[0]
-        for rank, operation in enumerate(operations):
-            for model, tensor in zip(models, tensors_of(operation)[0], strict=True):
-                yield 0, model, rank, tensor
-    elif op in ("scatter", "reduce_scatter"):
-        for sender, operation in enumerate(operations):
-            for receiver, tensor in enumerate(tensors_of(operation)[0]):
-                # A rank's own part of a reduce_scatter is copied properly.
-                if op == "scatter" or sender != receiver:
-                    yield sender, tensor, receiver, tensors_of(operations[receiver])[1][0]
-
-
-def _memory_order(tensor: torch.Tensor) -> list[tuple[int, int]] | None:
-    """Return the dimensions and their sizes from the outermost in, unless that is their order."""
-    if tensor.layout != torch.strided or tensor.is_contiguous():
+def _wrong_in_memory(operations: Sequence[Operation]) -> str | None:
+    """Say why gloo, which moves raw memory, would give these calls wrong values."""
+    op, advice = operations[0].op, "so gloo would give wrong values. Pass tensor.contiguous()"
+    sides = [tensors_of(operation) for operation in operations]
+    tensors = (each for inputs, outputs in sides for each in (*inputs, *outputs))
+    if all(each.layout != torch.strided or each.is_contiguous() for each in tensors):
         return None
-    dims = [dim for dim, size in enumerate(tensor.shape) if size > 1 and tensor.stride(dim)]
-    by_stride = sorted(dims, key=tensor.stride, reverse=True)
-    return None if by_stride == dims else [(dim, tensor.shape[dim]) for dim in by_stride]
+    memories = [
+        memory_of(op, _outlines(inputs), _outlines(outputs), len(sides))
+        for inputs, outputs in sides
+    ]
+    for rank, memory in enumerate(memories):
+        if memory.misread:
+            return f"in {op}, rank {rank}'s tensor has the strides {memory.strides}, {advice}"
+    odd = next((rank for rank, each in enumerate(memories) if each.shared != memories[0].shared), 0)
+    crossing = (0, odd) if odd else find_crossing(op, memories, operations[0].root)
+    if crossing is None:
+        return None
+    one, other = crossing
+    return f"in {op}, ranks {one} and {other} lay their tensors out in different orders, {advice}"
 
 
-def _layout(tensor: torch.Tensor) -> str:
-    return f"shape {list(tensor.shape)} and strides {list(tensor.stride())}"
+def _outlines(tensors: Tensors) -> list[Outline]:
+    return [outline_of(traits_of(each)) for each in tensors]
 
 
 def _uneven_all_to_all(operations: Sequence[Operation]) -> str | None:

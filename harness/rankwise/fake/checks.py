@@ -43,8 +43,6 @@ def check(operation: Operation, rank: int, size: int) -> None:
         if op == "reduce":
             _require_length(op, "input", inputs, 1)
         _require_like(op, inputs[0], inputs[1:])
-        if size > 1:
-            _require_gapless(op, inputs)
     elif op == "all_reduce_coalesced":
         if len({tensor.dtype for tensor in inputs}) > 1:
             raise _refusal(op, "tensors must all have the same type")
@@ -62,8 +60,6 @@ def check(operation: Operation, rank: int, size: int) -> None:
     elif op == "reduce_scatter":
         _require_length(op, "input", inputs, size)
         _require_like(op, inputs[rank], outputs)
-        if size > 1:
-            _require_gapless(op, outputs)
     elif op == "gather" and rank == operation.root:
         _require_length(op, "output", outputs, size)
         _require_like(op, inputs[0], outputs)
@@ -73,7 +69,6 @@ def check(operation: Operation, rank: int, size: int) -> None:
         if rank == operation.root:
             _require_length(op, "input", inputs, size)
             _require_like(op, outputs[0], inputs)
-        _require_gapless(op, (*inputs, *outputs))
     elif op == "all_to_all":
         _require_length(op, "input", inputs, size)
         _require_length(op, "output", outputs, size)
@@ -82,8 +77,6 @@ def check(operation: Operation, rank: int, size: int) -> None:
     elif op == "all_to_all_single":
         if not inputs[0].is_contiguous():
             raise ValueError(f"{op}: Tensors must be contiguous. Pass input.contiguous().")
-        if not outputs[0].is_contiguous():
-            raise _refusal(op, "gloo would give wrong values in an output that is not contiguous")
         _check_splits(inputs[0], operation.input_splits, size)
         _check_splits(outputs[0], operation.output_splits, size)
 
@@ -155,20 +148,6 @@ def _require_concatenation(op: str, *, parts: Tensors, wholes: Tensors, size: in
         if part.dim() == 0:
             raise _refusal(op, "invalid tensor size: a scalar has no rows. Pass tensor.view(1)")
         _require(op, index, whole, (part.shape[0] * size, *part.shape[1:]), part.dtype)
-
-
-def _require_gapless(op: str, tensors: Tensors) -> None:
-    # Gloo takes these, and overwrites the memory between their elements.
-    for tensor in tensors:
-        if tensor.layout != torch.strided or tensor.is_cuda or tensor.is_contiguous():
-            continue
-        by_stride = sorted(range(tensor.dim()), key=tensor.stride, reverse=True)
-        if not tensor.permute(by_stride).is_contiguous():
-            raise _refusal(
-                op,
-                f"a tensor of shape {list(tensor.shape)} and strides {list(tensor.stride())} has "
-                "gaps or overlaps, so gloo would give wrong values. Pass tensor.contiguous()",
-            )
 
 
 def _check_gathered(part: torch.Tensor, whole: torch.Tensor, size: int) -> None:

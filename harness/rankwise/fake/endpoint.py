@@ -5,6 +5,7 @@ from datetime import timedelta
 import torch
 import torch.distributed as dist
 
+from rankwise.backends import LONGEST_SHORT_TIMEOUT
 from rankwise.fake import checks, internals
 from rankwise.fake.exchange import Exchange, Part, contribution
 from rankwise.fake.futures import Promises
@@ -14,10 +15,6 @@ from rankwise.verdict.operation import Operation, Watcher
 
 # Completed calls that a rank has not waited for hold their tensors, so only this many are kept.
 _MOST_UNDELIVERED = 64
-
-# A group's short timeout is there to be hit. A longer one is a safety net, and would only turn a
-# deadlock that can be explained into an error that cannot.
-_LONGEST_GROUP_TIMEOUT = 10.0
 
 
 class Endpoint:
@@ -39,9 +36,17 @@ class Endpoint:
         self.scheduler = scheduler
         self.watcher = watcher
         self.promises = promises
-        self.timeout = timeout if timeout and timeout <= _LONGEST_GROUP_TIMEOUT else None
+        self._timeout = timeout
         self._owner = scheduler.rank()
         self._undelivered: dict[Part, None] = {}  # a set that keeps its order
+
+    @property
+    def timeout(self) -> float | None:
+        """The group's own, if it is short or the test has turned the verdicts off."""
+        if self._timeout is None:
+            return None
+        short = self._timeout <= LONGEST_SHORT_TIMEOUT.total_seconds()
+        return self._timeout if short or not self.watcher.checking else None
 
     def admit(self, operation: Operation) -> None:
         """Refuse a call that cannot be made, and else let other ranks go before it."""

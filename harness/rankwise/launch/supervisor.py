@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from typing import NamedTuple
 
+from rankwise.launch.advice import with_advice
 from rankwise.launch.clock import Clock
 from rankwise.launch.crew import Crew
 from rankwise.launch.outcome import Outcome, sort_findings
@@ -87,7 +88,7 @@ class Supervisor:
         ends = tuple(dict(progress.ended) for progress in self._ranks)
         if self._ruling is None:
             return Outcome(ends)
-        verdict = self._ruling if isinstance(self._ruling, Verdict) else None
+        verdict = with_advice(self._ruling) if isinstance(self._ruling, Verdict) else None
         skips = (progress.first_end("skipped", "xfailed") for progress in self._ranks)
         of_test, of_teardown = sort_findings(verdict, filter(None, skips))
         all_finished = self._judge.evidence.all_finished
@@ -160,7 +161,8 @@ class Supervisor:
         evidence = self._judge.evidence
         if not isinstance(self._ruling, Clear) or evidence.ledger or evidence.outcomes - {"passed"}:
             return False
-        return all(progress.finished and progress.finished.reusable for progress in self._ranks)
+        last_words = {progress.finished for progress in self._ranks}
+        return len(last_words) == 1 and all(each and each.reusable for each in last_words)
 
     def _probe_and_listen(self) -> None:
         debugging = self._prompts.active

@@ -21,6 +21,7 @@ from rankwise.launch.run import call_on_ranks
 from rankwise.launch.tear_down import method_name, nothing, postpone, standing_in
 from rankwise.rank import context
 from rankwise.rank.frames import describe
+from rankwise.rank.lost_peers import lost_a_peer
 from rankwise.verdict.events import PhaseEnded
 
 if TYPE_CHECKING:
@@ -217,7 +218,8 @@ class _FirstProblem(unittest.TestResult):
 
     def addError(self, test: unittest.TestCase, err: Any) -> None:
         if self.end is None or self.end.outcome == "skipped":
-            self.end = PhaseEnded("call", "failed", *describe(err[1]))
+            error = err[1]
+            self.end = PhaseEnded("call", "failed", *describe(error), lost_peer=lost_a_peer(error))
 
     addFailure = addExpectedFailure = addError
 

@@ -4,9 +4,15 @@ from rankwise.launch.clock import Clock
 from rankwise.rank.messages import Layout
 from rankwise.verdict.judge import Judge, Trouble
 
-# Once a test is certain to fail, how long ranks that are still running get to show their part in
-# it. The wait ends as soon as each has finished or is provably stuck.
-_PATIENCE = {Trouble.MISMATCH: 0.5, Trouble.CRASH: 0.5, Trouble.DEADLOCK: 0.5, Trouble.ERROR: 3.0}
+# Once a test is certain not to pass, how long ranks that are still running get to show their part
+# in it. The wait ends as soon as each has finished or is provably stuck.
+_PATIENCE = {
+    Trouble.MISMATCH: 0.5,
+    Trouble.CRASH: 0.5,
+    Trouble.DEADLOCK: 0.5,
+    Trouble.ERROR: 3.0,
+    Trouble.SKIP: 3.0,
+}
 _SECONDS_FOR_A_TURN = 0.05  # for each thread rank, as they react one after another
 _SECONDS_TO_REFUSE = 10.0  # for a backend to reject a bad argument, on a very busy machine
 _PROBE_INTERVALS = (0.02, 0.02, 0.05, 0.1)  # the last one repeats

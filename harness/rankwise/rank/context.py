@@ -3,6 +3,7 @@
 from typing import TYPE_CHECKING, Any, Protocol
 
 from rankwise.rank.debugger import Debugger
+from rankwise.rank.lost_peers import lost_a_peer
 from rankwise.rank.messages import Job, Layout, Message, Remark, Said
 from rankwise.verdict.events import PhaseEnded
 
@@ -66,6 +67,8 @@ class Rank:
         the test, and bury the real failure under a mismatch.
         """
         self.error = self.error or error
+        if error is not None:
+            end = end._replace(lost_peer=lost_a_peer(error))
         holds = end.outcome != "passed" and end.phase != "teardown"
         with self.observer.lock:
             self.parked = holds

@@ -8,9 +8,8 @@ import os
 import re
 import sys
 import sysconfig
-import threading
 import traceback
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from enum import Enum, auto
 from functools import cache, lru_cache
 from types import CodeType, FrameType
@@ -21,7 +20,6 @@ _OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _STDLIB = os.path.dirname(sysconfig.__file__).removesuffix(f"{os.sep}sysconfig") + os.sep
 _INSTALLED = re.compile(r".*/(?:site|dist)-packages/")
 _START = os.getcwd() + os.sep
-_RUNS_TIMER = threading.Timer.run.__code__
 _DUMPED_FRAME = re.compile(r'^  File "(.*)", line (\d+) in (.*)$', re.MULTILINE)
 
 Place = tuple[str, int, str]  # file, line, function
@@ -56,6 +54,10 @@ def origin(file: str) -> Origin:
     if file.startswith((_STDLIB, "<frozen", "<eval_with_key", "<string>")):
         return Origin.PYTHON
     return Origin.TORCH if "/torch/" in file and _in_torch_checkout(file) else Origin.USER
+
+
+def is_ours(file: str) -> bool:
+    return file.startswith(_OURS)
 
 
 def _in_torch_checkout(file: str) -> bool:
@@ -155,17 +157,3 @@ def describe(error: BaseException) -> tuple[str, str]:
         del frames[0]
     brief = f"{type(error).__name__}: {details}".removesuffix(": ")
     return brief, "".join(details.format()).rstrip()
-
-
-def may_make_calls(steps: Sequence[Step]) -> bool:
-    """Whether a background thread is at work, rather than an idle part of a library."""
-    if any(code.co_filename.endswith("tqdm/_monitor.py") for code, _, _ in steps):
-        return False
-    for code, _, _ in steps:
-        file = code.co_filename
-        runs_task_of_pool = code.co_name == "run" and file.endswith("concurrent/futures/thread.py")
-        if runs_task_of_pool or code is _RUNS_TIMER or "/torch/distributed/" in file:
-            return True
-        if origin(file) in (Origin.USER, Origin.LIBRARY):
-            return True
-    return False

@@ -1,9 +1,10 @@
-"""What a test can ask about its own rank."""
+"""What a test can ask of its own rank."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 from rankwise.devices import memory
+from rankwise.rank import context
 from rankwise.rank.context import this_rank
 from rankwise.verdict.events import Entered
 from rankwise.verdict.text import name_ranks
@@ -39,6 +40,23 @@ def calls() -> Iterator[Calls]:
         yield Calls(entries, rank.layout.size)
     finally:
         recorders[:] = [each for each in recorders if each is not entries]
+
+
+@contextmanager
+def unchecked() -> Iterator[None]:
+    """Give the calls in this block no `mismatch` or `deadlock` verdict, and its accesses no `race`.
+
+    It is for a test that means a call to fail. Outside a rank there are no verdicts to turn off.
+    """
+    if context.running is None:
+        yield
+        return
+    observer = context.running.observer
+    observer.unchecked_blocks += 1
+    try:
+        yield
+    finally:
+        observer.unchecked_blocks -= 1
 
 
 def device_memory(reset_peak: bool = False) -> memory.DeviceMemory:

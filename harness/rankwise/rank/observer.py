@@ -6,32 +6,28 @@ import time
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from functools import lru_cache
-from operator import attrgetter
 from types import CodeType, FrameType
 from typing import Any, NamedTuple
-from weakref import WeakKeyDictionary
 
-import torch.distributed as dist
-
-from rankwise.rank import torch_internals
+from rankwise.dispatch.outlines import Traits, outline_of, traits_of
 from rankwise.rank.channel import encode
 from rankwise.rank.frames import Place, Step, describe, find_site, line_at
+from rankwise.rank.groups import Groups
 from rankwise.rank.messages import Span
-from rankwise.verdict.events import Entered, Fenced, Received, Unobservable, Withdrawn
+from rankwise.verdict.events import (
+    Entered,
+    Fenced,
+    GaveUp,
+    Received,
+    Scrutiny,
+    Unobservable,
+    Withdrawn,
+)
 from rankwise.verdict.operation import UNOBSERVED, Operation
 from rankwise.verdict.signature import Group, signature_of
 
 _MOST_UNWAITED = 10_000
-
-
-class _Outline(NamedTuple):
-    """What a signature needs of a tensor. Each field is the tensor's attribute of that name."""
-
-    dtype: object
-    shape: tuple[int, ...]
-
-
-_outline = attrgetter(*_Outline._fields)
+_traits_of: Callable[[Any], Traits] = traits_of  # an operation's tensors are torch's
 
 
 class _Instruction(NamedTuple):
@@ -44,14 +40,13 @@ class _Instruction(NamedTuple):
 
 @lru_cache(maxsize=4096)
 def _entered(
-    group: Group, fields: tuple[Any, ...], site: Place, stream: int | None
+    group: Group, fields: tuple[Any, ...], site: Place, stream: int | None, scrutiny: Scrutiny
 ) -> tuple[Entered, bytes]:
-    """Make a call's event and its bytes, from an `Operation`'s fields with outlines for tensors."""
+    """Make a call's event and its bytes, from an `Operation`'s fields with traits for tensors."""
     op, inputs, outputs, *rest = fields
-    inputs = [_Outline(*outline) for outline in inputs]
-    outputs = [_Outline(*outline) for outline in outputs]
-    signature = signature_of(Operation(op, inputs, outputs, *rest), group.members)
-    entered = Entered(group, signature, line_at(site), stream=stream)
+    given, taken = list(map(outline_of, inputs)), list(map(outline_of, outputs))
+    signature = signature_of(Operation(op, (), (), *rest), given, taken, group.members)
+    entered = Entered(group, signature, line_at(site), stream=stream, scrutiny=scrutiny)
     return entered, encode(entered)
 
 
@@ -64,12 +59,8 @@ class Observer:
         # Says whether the test expects the call at hand to fail, which ends the checking.
         self.expects_failure: Callable[[], bool] | None = None
         self.launching: set[int] = set()  # the threads that are handing a call to the backend
-        self._rank = rank
-        self._size = size
+        self.groups = Groups(rank, size, on_renumbering=self._stop_checking)
         self._write = write
-        self._groups: WeakKeyDictionary[dist.ProcessGroup, Group] = WeakKeyDictionary()
-        self._worlds = 0
-        self._renumbered = False
         self.begin(trace=False)
 
     def begin(self, trace: bool) -> None:
@@ -80,36 +71,12 @@ class Observer:
         self._instructions: dict[int, _Instruction] = {}  # by thread
         self._unwaited: dict[int, tuple[Entered, Place]] = {}  # by ticket
         self._from_any: dict[int, Group] = {}  # by ticket
+        self._polled: set[int] = set()  # the unwaited tickets that the rank has asked about
+        self.timed_waits: set[int] = set()  # tickets
+        self.callbacks: dict[object, int] = {}  # the ticket of each that has yet to run
+        self.store_waits: set[int] = set()  # the threads that wait for a key, with no short limit
+        self.unchecked_blocks = 0  # how many `rankwise.unchecked()` blocks the rank is in
         self.recorders.clear()
-
-    def name_group(self, name: str, rank: int, size: int, members: Sequence[int]) -> Group | None:
-        """Identify a group that is about to be made. No members means the default group."""
-        if not members:
-            self._worlds += 1  # names start again in each world
-            self._renumbered = rank != self._rank or size > self._size
-            if self._renumbered:
-                self._write(encode(Unobservable()))
-        if self._renumbered or (members and self._rank not in members):
-            return None
-        ranks = _compact(members) if members else range(size)
-        return Group(f"{self._worlds}/{name}", ranks, default=not members)
-
-    def follow(self, process_group: dist.ProcessGroup, group: Group) -> None:
-        self._groups[process_group] = group
-
-    def group_of(self, process_group: dist.ProcessGroup) -> Group | None:
-        """Return the group that the supervisor knows this one as, or None if it is not followed."""
-        group = self._groups.get(process_group)
-        if group is not None or self._renumbered:
-            return group
-        # It was made some other way, such as by `split_group`.
-        members = torch_internals.members_of(process_group)
-        if not members or process_group.name() == "fake":
-            return None
-        group = self.name_group(process_group.group_name, 0, 0, members)
-        if group is not None:
-            self.follow(process_group, group)
-        return group
 
     def enter(
         self,
@@ -117,15 +84,22 @@ class Observer:
         operation: Operation,
         caller: FrameType | None = None,
         stream: int | None = None,
+        timed: bool = False,
     ) -> int:
-        """Report a call before it takes effect, and return the ticket that stands for it."""
+        """Report a call before it takes effect, and return the ticket that stands for it.
+
+        A `timed` call has a limit of its own, or is in a group with a short one.
+        """
         if self.expects_failure:
             self._stop_checking_if_expected()
         site, direct = find_site(caller)
         op, inputs, outputs, reduce_op, root, peer, tag, sends, receives = operation
-        tensors = tuple(map(_outline, inputs)), tuple(map(_outline, outputs))
+        tensors = tuple(map(_traits_of, inputs)), tuple(map(_traits_of, outputs))
         fields = op, *tensors, reduce_op, root, peer, tag, tuple(sends), tuple(receives)
-        entered, message = _entered(group, fields, site, stream)
+        scrutiny = Scrutiny.TIMED if timed else Scrutiny.FULL
+        if self.unchecked_blocks:
+            scrutiny = Scrutiny.NONE
+        entered, message = _entered(group, fields, site, stream, scrutiny)
         handling = sys.exc_info()[1]
         if handling is not None:
             _, traceback = describe(handling)
@@ -150,6 +124,10 @@ class Observer:
         self.claimed(ticket)
         self._write(encode(Withdrawn(ticket)))
 
+    def give_up(self, tickets: tuple[int, ...]) -> None:
+        for ticket in tickets:
+            self._write(encode(GaveUp(ticket)))
+
     def fence(self, ticket: int, stream: int) -> None:
         self._write(encode(Fenced(ticket, stream)))
 
@@ -159,11 +137,25 @@ class Observer:
         if self.expects_failure:
             self._stop_checking_if_expected()
         for ticket in tickets:
-            self._unwaited.pop(ticket, None)
-        return Wait(self, () if timed else tickets)
+            self.claimed(ticket)
+        return Wait(self, tickets, timed)
 
     def claimed(self, ticket: int) -> None:
         self._unwaited.pop(ticket, None)
+        self._polled.discard(ticket)
+
+    def polled(self, ticket: int) -> None:
+        """Note that the rank found a call incomplete. It then counts on it, as on a wait."""
+        self._polled.add(ticket)
+
+    @property
+    def undecided(self) -> frozenset[int]:
+        """The tickets that the rank is waiting for with a time limit, or may yet."""
+        return frozenset(self._unwaited).difference(self._polled).union(self.timed_waits)
+
+    @property
+    def checking(self) -> bool:
+        return not self.unchecked_blocks
 
     def receives_from_any(self, ticket: int) -> bool:
         return ticket in self._from_any
@@ -211,13 +203,18 @@ class Observer:
     @property
     def left_work(self) -> bool:
         """Whether the next test could meet something of this one's."""
-        return bool(self._unwaited or self._waits or self._renumbered)
+        return bool(
+            self._unwaited or self._waits or self.groups.renumbered or self.groups.has_hashed_names
+        )
 
     def _stop_checking_if_expected(self) -> None:
         expects_failure = self.expects_failure  # another thread may clear it
         if expects_failure and expects_failure():
             self.expects_failure = None
-            self._write(encode(Unobservable()))
+            self._stop_checking()
+
+    def _stop_checking(self) -> None:
+        self._write(encode(Unobservable()))
 
     def _mark(self, name: str = "", place: str = "") -> None:
         self._write(encode(Span(time.time_ns(), threading.get_ident(), name, place)))
@@ -226,22 +223,23 @@ class Observer:
 class Wait:
     """Counts this thread as waiting for some tickets while it is entered."""
 
-    __slots__ = ("_observer", "_tickets")
+    __slots__ = ("_observer", "_tickets", "_timed")
 
-    def __init__(self, observer: Observer, tickets: tuple[int, ...]) -> None:
+    def __init__(self, observer: Observer, tickets: tuple[int, ...], timed: bool = False) -> None:
         self._observer = observer
         self._tickets = tickets
+        self._timed = timed
 
     def __enter__(self) -> None:
-        if self._tickets:
+        if self._timed:
+            self._observer.timed_waits.update(self._tickets)
+        elif self._tickets:
             self._observer.set_waits(threading.get_ident(), self._tickets)
 
-    def __exit__(self, *exception: object) -> None:
-        if self._tickets:
+    def __exit__(self, error_type: type[BaseException] | None, *_: object) -> None:
+        if error_type is not None:
+            self._observer.give_up(self._tickets)
+        if self._timed:
+            self._observer.timed_waits.difference_update(self._tickets)
+        elif self._tickets:
             self._observer.set_waits(threading.get_ident(), ())
-
-
-def _compact(members: Sequence[int]) -> Sequence[int]:
-    """Return consecutive ranks as a range, which is as small to send for a thousand as for two."""
-    consecutive = range(members[0], members[0] + len(members))
-    return consecutive if list(members) == list(consecutive) else tuple(members)

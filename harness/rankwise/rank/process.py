@@ -30,6 +30,7 @@ from rankwise.rank import (
 from rankwise.rank.channel import Channel, encode
 from rankwise.rank.context import Rank, Runner
 from rankwise.rank.debugger import Debugger
+from rankwise.rank.idle_threads import may_make_calls
 from rankwise.rank.messages import (
     Answer,
     Aside,
@@ -124,7 +125,7 @@ class RankProcess:
         main = self.thread_of(rank.number)
         waits = rank.observer.waits_of(threads)
         others = (threads[thread] for thread in threads if thread != main and thread not in waits)
-        background = next(filter(frames.may_make_calls, others), ())
+        background = next(filter(may_make_calls, others), ())
         own = () if rank.parked else threads.get(main, ())
         main_is_busy = bool(own) and main not in waits
         # The main thread's wait goes first, as the one to report.
@@ -135,6 +136,9 @@ class RankProcess:
             stack=frames.stack_in(own),
             launching=bool(rank.observer.launching),
             background=frames.stack_in(background),
+            undecided=rank.observer.undecided,
+            callbacks=() if rank.parked else tuple(rank.observer.callbacks.values()),
+            on_store=main in rank.observer.store_waits and not background,
         )
 
     def run_rank(self, rank: Rank, job: Job) -> None:
@@ -154,13 +158,14 @@ class RankProcess:
     def finish(self, rank: Rank, last: bool = True) -> None:
         group = self._default_groups.get(rank.number)
         intact = group is not None and dist.group.WORLD is group
-        tidy = not rank.observer.left_work and torch_internals.count_groups() <= _MOST_GROUPS
+        existing, made = torch_internals.count_groups()
+        tidy = not rank.observer.left_work and existing <= _MOST_GROUPS
         if last:
             save_coverage()
             tidy = tidy and not self._has_working_threads()
         with rank.observer.lock:
             rank.parked = True
-            self.send(Finished(reusable=intact and tidy))
+            self.send(Finished(intact and tidy, group_counts=(existing, made)))
 
     def send(self, message: Message | Aside) -> None:
         self.write(encode(message))
@@ -185,7 +190,7 @@ class RankProcess:
     def _has_working_threads(self) -> bool:
         ours = {self._main_thread, *map(self.thread_of, self.ranks)}
         threads = self._stacks_of_the_test()
-        return any(frames.may_make_calls(threads[thread]) for thread in threads.keys() - ours)
+        return any(may_make_calls(threads[thread]) for thread in threads.keys() - ours)
 
     def _start(self, rank: Rank) -> None:
         environment.take_on(self.placement, rank.number)

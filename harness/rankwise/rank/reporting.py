@@ -10,8 +10,12 @@ import torch.distributed as dist
 from rankwise.backends import Blocks
 from rankwise.dispatch import calls, groups
 from rankwise.dispatch.hooks import Stage
-from rankwise.rank import context, frames
+from rankwise.rank import bare_groups, context, frames
+from rankwise.rank.groups import Followed, Groups
 from rankwise.verdict.operation import UNOBSERVED, Operation
+from rankwise.verdict.signature import Group
+
+_DEFAULT_MILLISECONDS = dist.default_pg_timeout.total_seconds() * 1000
 
 
 @functools.cache
@@ -19,6 +23,7 @@ def install() -> None:
     """Report the calls of whichever rank is running, from now on and in forks of this process."""
     calls.add_hook(Stage.REPORT, report_call)
     groups.add_hook(Stage.REPORT, report_group)
+    bare_groups.install()
 
 
 def report_call(proceed: calls.Proceed, call: calls.Call) -> dist.Work | None:
@@ -36,13 +41,18 @@ def report_call(proceed: calls.Proceed, call: calls.Call) -> dist.Work | None:
     thread = threading.get_ident()
     observer.launching.add(thread)
     try:
-        group = observer.group_of(call.group)
-        if group is not None:
-            call.ticket = observer.enter(group, operation, call.caller, call.stream)
+        followed = observer.groups.find(call.group)
+        if followed is not None:
+            milliseconds = call.argument("timeout", -1)
+            # Given none, `monitored_barrier` passes torch's default.
+            timed = milliseconds < _DEFAULT_MILLISECONDS if milliseconds > 0 else followed.timed
+            call.ticket = observer.enter(followed.group, operation, call.caller, call.stream, timed)
         return proceed(call)
     except BaseException:
         # A monitored barrier waits inside the call, so one that raises did take place.
-        if call.ticket != UNOBSERVED and operation.op != "monitored_barrier":
+        if call.ticket != UNOBSERVED and operation.op == "monitored_barrier":
+            observer.claimed(call.ticket)
+        elif call.ticket != UNOBSERVED:
             observer.withdraw(call.ticket)
         raise
     finally:
@@ -51,20 +61,44 @@ def report_call(proceed: calls.Proceed, call: calls.Call) -> dist.Work | None:
 
 def report_group(proceed: groups.Proceed, request: groups.GroupRequest) -> groups.Made:
     """Report the making of a group as a call: on every backend, its members wait for each other."""
-    if context.running is None or request.backend == "fake":
+    if context.running is None:
         return proceed(request)
     observer = context.running.observer
-    group = observer.name_group(request.name, request.rank, request.size, request.members)
-    if group is None:
-        return proceed(request)
-    ticket = observer.enter(group, Operation("new_group"))
+    known = observer.groups
+    group = _name(known, request)
+    followed = (
+        None if group is None else Followed.with_timeout(group, request.options.get("timeout"))
+    )
+    # Which ranks make a smaller world is known only once each of them has said its number there.
+    if followed is None or (followed.group.default and not known.spans_all_ranks(followed.group)):
+        return _make(proceed, request, known, followed)
+    ticket = observer.enter(followed.group, Operation("new_group"), timed=followed.timed)
     try:
         with observer.waiting(ticket):
-            process_group, store = proceed(request)
+            return _make(proceed, request, known, followed)
     except BaseException:
         observer.withdraw(ticket)
         raise
-    observer.follow(process_group, group)
+
+
+def _name(known: Groups, request: groups.GroupRequest) -> Group | None:
+    real = "fake" not in str(request.backend)  # torch's fake backend talks to nobody
+    if not request.members:
+        return known.name_world(request.name, request.rank, request.size, real)
+    return known.name_group(request.name, request.members) if real else None
+
+
+def _make(
+    proceed: groups.Proceed, request: groups.GroupRequest, known: Groups, followed: Followed | None
+) -> groups.Made:
+    try:
+        process_group, store = proceed(request)
+    except BaseException:
+        if followed and followed.group.default:
+            known.forget_world(request.size)
+        raise
+    if isinstance(process_group, dist.ProcessGroup):  # else the rank is no member
+        known.note(process_group, followed)
     return process_group, store
 
 

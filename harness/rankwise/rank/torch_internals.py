@@ -6,7 +6,9 @@ The supervisor imports this module too, so nothing is looked up on import.
 import functools
 import importlib
 from collections.abc import Callable, Sequence
+from datetime import timedelta
 from operator import attrgetter
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -36,6 +38,9 @@ def check_names() -> None:
     attrgetter(
         "distributed.distributed_c10d._world.pg_group_ranks",
         "distributed.distributed_c10d._world.pg_map",
+        "distributed.distributed_c10d._world.group_count",
+        "distributed.ProcessGroup._device_types",
+        "distributed.ProcessGroup._get_backend",
         "distributed.Work._source_rank",
         "UntypedStorage._cdata",
     )(torch)
@@ -72,8 +77,21 @@ def members_of(group: dist.ProcessGroup) -> Sequence[int] | None:
     return None if ranks is None else list(ranks)
 
 
-def count_groups() -> int:
-    return len(distributed_c10d._world.pg_map)
+def count_groups() -> tuple[int, int]:
+    """Return how many groups exist, and how many were ever made. Torch names the next by these."""
+    return len(distributed_c10d._world.pg_map), distributed_c10d._world.group_count
+
+
+def holds(group: object, backend: object) -> bool:
+    """Say whether a process group hands the calls of some device to this backend."""
+    if not isinstance(group, dist.ProcessGroup) or isinstance(backend, dist.ProcessGroup):
+        return False
+    return any(group._get_backend(device) is backend for device in group._device_types)
+
+
+def timeout_of(backend: Any) -> timedelta:
+    timeout: timedelta = backend.options._timeout
+    return timeout
 
 
 def source_of(work: dist.Work) -> int:

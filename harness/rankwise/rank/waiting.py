@@ -8,12 +8,13 @@ import functools
 import os
 import threading
 from collections.abc import Callable, Sequence
+from datetime import timedelta
 from weakref import WeakKeyDictionary
 
 import torch
 import torch.distributed as dist
 
-from rankwise.backends import Blocks
+from rankwise.backends import LONGEST_SHORT_TIMEOUT, Blocks
 from rankwise.dispatch import calls, internals, waits
 from rankwise.dispatch.hooks import Stage
 from rankwise.rank import context, torch_internals
@@ -35,6 +36,11 @@ def install() -> None:
     waits.add_hook(dist.Work, "is_completed", Stage.FOLLOW, tracker.is_completed)
     waits.add_hook(dist.Work, "get_future", Stage.FOLLOW, tracker.get_future)
     waits.add_hook(internals.Future, "wait", Stage.FOLLOW, tracker.wait)
+    waits.add_hook(internals.Future, "then", Stage.FOLLOW, tracker.add_callback)
+    waits.add_hook(internals.Future, "add_done_callback", Stage.FOLLOW, tracker.add_callback)
+    waits.add_hook(dist.Store, "get", Stage.FOLLOW, wait_on_store)
+    waits.add_hook(dist.Store, "multi_get", Stage.FOLLOW, wait_on_store)
+    waits.add_hook(dist.Store, "wait", Stage.FOLLOW, wait_on_store)
     os.register_at_fork(after_in_child=tracker.forget_calls)
 
 
@@ -101,9 +107,33 @@ class WaitTracker:
     def is_completed(self, proceed: Callable[[dist.Work], bool], work: dist.Work) -> bool:
         ticket = self._take_up(work)
         completed = proceed(work)
-        if completed and ticket is not None and context.running is not None:
-            context.running.observer.claimed(ticket)
+        if ticket is not None and context.running is not None:
+            observer = context.running.observer
+            if completed:
+                observer.claimed(ticket)
+            else:
+                observer.polled(ticket)
         return completed
+
+    def add_callback(
+        self, proceed: waits.Method, future: object, callback: Callable[[object], object]
+    ) -> object:
+        """A callback runs on a thread of torch's own, and may make a call there."""
+        ticket = self._tickets.get(future)
+        if ticket is None or context.running is None:
+            return proceed(future, callback)
+        callbacks = context.running.observer.callbacks
+        key = object()
+
+        def run_callback(done: object) -> object:
+            del callbacks[key]  # its thread now shows in the stacks
+            return callback(done)
+
+        callbacks[key] = ticket
+        chained = proceed(future, run_callback)
+        if chained is not None:
+            self._tickets[chained] = ticket
+        return chained
 
     def get_future(self, proceed: Callable[[dist.Work], object], work: dist.Work) -> object:
         ticket = self._take_up(work)
@@ -165,6 +195,23 @@ class WaitTracker:
             self._tickets_of_backward = []
             _surround_wait_of_ddp(observer, self._tickets_of_backward)
         self._tickets_of_backward.append(ticket)
+
+
+def wait_on_store(
+    proceed: waits.Method, store: dist.Store, *args: object, **kwargs: object
+) -> object:
+    """Note a wait for a key. It proves no deadlock, as any process may set that."""
+    rank = context.running
+    given = [each for each in (*args, *kwargs.values()) if isinstance(each, timedelta)]
+    limit = given[0] if given else store.timeout  # type: ignore[attr-defined]
+    if rank is None or timedelta(0) < limit <= LONGEST_SHORT_TIMEOUT:
+        return proceed(store, *args, **kwargs)
+    thread = threading.get_ident()
+    rank.observer.store_waits.add(thread)
+    try:
+        return proceed(store, *args, **kwargs)
+    finally:
+        rank.observer.store_waits.discard(thread)
 
 
 def _surround_wait_of_ddp(observer: Observer, tickets: list[int]) -> None:

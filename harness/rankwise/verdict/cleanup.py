@@ -6,7 +6,7 @@ teardown, so its calls are judged only if the ranks are in step.
 
 from rankwise.verdict import verdicts
 from rankwise.verdict.judge import Judge
-from rankwise.verdict.progress import Progress, lost_peer
+from rankwise.verdict.progress import Progress
 from rankwise.verdict.stuck import Standstill
 from rankwise.verdict.verdicts import Verdict
 
@@ -46,7 +46,7 @@ class Cleanup:
         failures = {}
         for rank in self._cleaning:
             end = ranks[rank].ended.get("teardown")
-            if end and end.outcome == "failed" and not lost_peer(end):
+            if end and end.outcome == "failed" and not end.lost_peer:
                 failures[rank] = end
         if failures:
             # What came before the teardown has had its own report.

@@ -1,5 +1,6 @@
 """What a judge is told about a rank. Each rank's events arrive in the order they happened."""
 
+from enum import Enum, auto
 from typing import Literal, NamedTuple
 
 from rankwise.verdict.signature import Group, Signature
@@ -24,6 +25,14 @@ class SourceLine(NamedTuple):
 Stack = tuple[SourceLine, ...]  # outermost first
 
 
+class Scrutiny(Enum):
+    """What a call can be blamed for."""
+
+    FULL = auto()
+    TIMED = auto()  # it ends by itself, so it is compared but proves no deadlock
+    NONE = auto()  # it was made inside `rankwise.unchecked()`
+
+
 class Entered(NamedTuple):
     """A call was made. Its ticket is the number of calls the rank made before it in this test."""
 
@@ -32,6 +41,7 @@ class Entered(NamedTuple):
     site: SourceLine
     handling: str = ""  # the traceback of the exception that the rank was handling, if any
     stream: int | None = None  # the CUDA stream, if it is NCCL's and so does not block the rank
+    scrutiny: Scrutiny = Scrutiny.FULL
 
 
 class Fenced(NamedTuple):
@@ -43,6 +53,12 @@ class Fenced(NamedTuple):
 
 class Withdrawn(NamedTuple):
     """The backend refused the rank's latest call, so it never took place."""
+
+    ticket: int
+
+
+class GaveUp(NamedTuple):
+    """A wait for this call raised, as it does at its time limit. The call may still take place."""
 
     ticket: int
 
@@ -67,6 +83,9 @@ class Status(NamedTuple):
     launching: bool = False  # the backend has neither taken nor refused its latest call
     starved: bool = False  # a thread rank that could run, if the running one let it
     background: Stack = ()  # of another thread that is at work
+    undecided: frozenset[int] = frozenset()  # tickets that it may yet wait for with a time limit
+    callbacks: tuple[int, ...] = ()  # tickets whose end runs code of the test's, on any thread
+    on_store: bool = False  # it is busy only with waiting for a key, with no short limit
 
 
 class Stalled(NamedTuple):
@@ -83,10 +102,14 @@ class PhaseEnded(NamedTuple):
     summary: str = ""  # the exception, or the reason for the skip
     traceback: str = ""
     payload: object = None  # the launcher's caller's own: a pytest report, or a result
+    lost_peer: bool = False  # the failure only says that another rank went away
 
 
 class Finished(NamedTuple):
+    """The rank has ended its last phase."""
+
     reusable: bool  # it left nothing behind that the next test could meet
+    group_counts: tuple[int, ...] = ()  # torch names new groups by these, so all must be equal
 
 
 class Exited(NamedTuple):
@@ -101,6 +124,7 @@ Event = (
     Entered
     | Fenced
     | Withdrawn
+    | GaveUp
     | Received
     | Unobservable
     | Status

@@ -3,21 +3,24 @@
 from collections.abc import Iterable
 
 from rankwise.verdict import verdicts
+from rankwise.verdict.abandoned import find_abandoned
 from rankwise.verdict.events import (
     Entered,
     Event,
     Exited,
     Fenced,
     Finished,
+    GaveUp,
     PhaseEnded,
     Received,
+    Scrutiny,
     Stalled,
     Status,
     Unobservable,
     Withdrawn,
 )
 from rankwise.verdict.ledger import Ledger
-from rankwise.verdict.meeting import Meeting, Need
+from rankwise.verdict.meeting import Arrival, Meeting, Need
 from rankwise.verdict.progress import Progress
 from rankwise.verdict.streams import Streams
 from rankwise.verdict.stuck import Standstill, find_standstill
@@ -35,6 +38,7 @@ class Evidence:
         self.outcomes: set[str] = set()  # of every phase that any rank has ended
         self.crashed = False
         self.stalled = False  # no thread rank can run
+        self._cut_short: list[int] = []  # a rank for each phase that did not pass
         self._released = False
         self._abandoned: dict[Meeting, Need] = {}  # calls that wait for a rank that has finished
 
@@ -85,9 +89,41 @@ class Evidence:
         """Whether none of these ranks has anything more to show."""
         return self.stalled or all(self._is_settled(rank, standstill) for rank in ranks)
 
+    @property
+    def rest_wait_on_store(self) -> bool:
+        """Whether each rank that is not parked waits, and some of them for a key in a store."""
+        statuses = [progress.status for progress in self.ranks if not progress.parked]
+        waiting = all(
+            each and (each.on_store or (each.waits and not each.busy)) for each in statuses
+        )
+        return waiting and any(each and each.on_store for each in statuses)
+
+    @property
+    def waits_unchecked(self) -> bool:
+        """Whether some rank waits for a call that is not to be judged."""
+        for rank, progress in enumerate(self.ranks):
+            pending = self.ledger.pending(rank)
+            waits = progress.status.waits if progress.status else ()
+            meetings = (pending[ticket] for each in waits for ticket in each if ticket in pending)
+            if any(not meeting.arrivals[rank].checked for meeting in meetings):
+                return True
+        return False
+
+    def timed_out(self) -> dict[int, tuple[Arrival, Need]]:
+        """Each rank's first unmatched call that it gave up on, or that had a time limit."""
+        found = {}
+        for rank, progress in enumerate(self.ranks):
+            for ticket, meeting in self.ledger.pending(rank).items():
+                arrival, need = meeting.arrivals[rank], self.ledger.need(meeting)
+                timed = arrival.entered.scrutiny is Scrutiny.TIMED
+                if need and need.ranks and (timed or ticket in progress.given_up):
+                    found[rank] = arrival, need
+                    break
+        return found
+
     def first_ends(self, outcome: str) -> dict[int, PhaseEnded]:
-        """Each rank's first phase that ended in this way, if it has one."""
-        ends = {rank: progress.first_end(outcome) for rank, progress in enumerate(self.ranks)}
+        """Each rank's first phase that ended in this way, in the order that they were heard."""
+        ends = {rank: self.ranks[rank].first_end(outcome) for rank in self._cut_short}
         return {rank: end for rank, end in ends.items() if end}
 
     def mismatch(self) -> Verdict:
@@ -100,8 +136,7 @@ class Evidence:
             return verdicts.ring(self.ranks, self.streams.ring)
         idle = standstill.still - standstill.waits.keys()
         gone = {rank for rank in idle if self.ranks[rank].finished}
-        leftovers = self.ledger.leftovers() if gone else {}
-        self._abandoned = {each: need for each, need in leftovers.items() if need.depends_on(gone)}
+        self._abandoned = find_abandoned(self.ranks, self.ledger, gone)
         if self._abandoned:
             return verdicts.abandoned(self.ranks, self._abandoned, gone)
         # A backend may let a rank out of a collective early, as gloo does with an empty tensor, so
@@ -127,6 +162,8 @@ class Evidence:
                 self.streams.fence(rank, event.stream, event.ticket)
             case Withdrawn():
                 self.ledger.withdraw(rank, event.ticket)
+            case GaveUp():
+                progress.given_up.add(event.ticket)
             case Received():
                 self.ledger.receive(rank, event.ticket, event.source)
             case Unobservable():
@@ -134,6 +171,8 @@ class Evidence:
             case PhaseEnded():
                 progress.note_end(event)
                 self.outcomes.add(event.outcome)
+                if event.outcome != "passed":
+                    self._cut_short.append(rank)
             case Finished():
                 progress.finished = event
             case Exited():

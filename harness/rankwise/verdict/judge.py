@@ -9,18 +9,18 @@ from enum import Enum
 from rankwise.verdict import verdicts
 from rankwise.verdict.events import Event
 from rankwise.verdict.evidence import Evidence
-from rankwise.verdict.progress import lost_peer
 from rankwise.verdict.stuck import Standstill, find_standstill
 from rankwise.verdict.verdicts import Verdict
 
 
 class Trouble(Enum):
-    """A fault that is certain to fail the test, in order of precedence."""
+    """What is certain to keep the test from passing, in order of precedence."""
 
     MISMATCH = "mismatch"
     CRASH = "crash"
     ERROR = "error"
     DEADLOCK = "deadlock"
+    SKIP = "skip"  # and the others wait on a store, where nothing can be proved
 
 
 class Clear:
@@ -49,7 +49,10 @@ class Judge:
             return Trouble.CRASH
         if "failed" in evidence.outcomes:
             return Trouble.ERROR
-        return Trouble.DEADLOCK if self._deadlocked else None
+        if self._deadlocked:
+            return Trouble.DEADLOCK
+        held = evidence.outcomes - {"passed"} and any(each.holding for each in evidence.ranks)
+        return Trouble.SKIP if held and evidence.rest_wait_on_store else None
 
     @property
     def doubtful(self) -> bool:
@@ -80,9 +83,10 @@ class Judge:
         standstill = evidence.standstill()
         settled = evidence.are_settled(range(len(evidence.ranks)), standstill)
         trouble = self.trouble
-        if trouble in (None, Trouble.DEADLOCK):
+        if trouble in (None, Trouble.DEADLOCK, Trouble.SKIP):
             if any(progress.holding for progress in evidence.ranks):
-                return self._rule_on_skip(standstill) if settled else None
+                over = settled or (impatient and trouble is Trouble.SKIP)
+                return self._rule_on_skip(standstill) if over else None
             return self._rule_on_waits(standstill, settled or impatient)
         if not (settled or impatient):
             return None
@@ -98,9 +102,9 @@ class Judge:
     def _rule_on_error(self, standstill: Standstill, impatient: bool) -> Verdict | None:
         failures = self.evidence.first_ends("failed")
         # Word of a peer's death can outrun the news of the death itself.
-        if not impatient and all(lost_peer(end) for end in failures.values()):
+        if not impatient and all(end.lost_peer for end in failures.values()):
             return None
-        return verdicts.error(self.evidence.ranks, failures, standstill)
+        return verdicts.error(self.evidence.ranks, failures, standstill, self.evidence.timed_out())
 
     def _rule_on_skip(self, standstill: Standstill) -> Ruling | None:
         """Some rank skipped, or failed as expected. Waiting for it is no fault of the others."""
@@ -125,5 +129,6 @@ class Judge:
             all_still = len(standstill.still) == len(evidence.ranks)
             return None if evidence.checked and evidence.ledger and not all_still else Clear()
         if evidence.stalled:
-            return verdicts.stall(evidence.ranks, "deadlock" if evidence.checked else "timeout")
+            proved = evidence.checked and not evidence.waits_unchecked
+            return verdicts.stall(evidence.ranks, "deadlock" if proved else "timeout")
         return None

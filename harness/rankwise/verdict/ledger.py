@@ -106,12 +106,12 @@ class Ledger:
         meeting = self._collectives.get((group, position))
         if meeting is None:
             meeting = self._collectives[group, position] = Meeting(group, position)
-        elif meeting.first.signature.terms != signature.terms:
+        if meeting.objects_to(arrival):
             self.disputed[meeting] = None
         meeting.arrivals[arrival.rank] = arrival
         self._pending[arrival.rank][arrival.ticket] = meeting
         if meeting.complete and meeting not in self.disputed:
-            if signature.sends is not None and any(meeting.split_conflicts()):
+            if meeting.has_conflicts():
                 self.disputed[meeting] = None
             else:
                 self._agree(meeting, position)
@@ -120,7 +120,7 @@ class Ledger:
     def _compare_members(self, arrival: Arrival) -> None:
         """Torch names a group by counting, so two that share a name share their store's keys."""
         group = arrival.entered.group
-        if group.default or len(group.members) == 1:
+        if group.default or len(group.members) == 1 or not arrival.checked:
             return
         making = self._makings.setdefault(group.name, Meeting(group, MAKING))
         making.arrivals[arrival.rank] = arrival
@@ -149,7 +149,7 @@ class Ledger:
         if meeting.arrivals:
             self._collectives[group, position] = meeting
             self._keep(meeting)
-        if len({each.signature.terms for each in meeting.arrivals.values()}) > 1:
+        if any(map(meeting.objects_to, meeting.arrivals.values())):
             self.disputed[meeting] = None
 
     # Messages

@@ -108,6 +108,10 @@ class Mailbox:
 
 def agree(send: Arrival, receive: Arrival) -> bool:
     """Whether a message fits. Its shape does not travel."""
+    if not (send.checked and receive.checked):
+        return True
+    if send.signature.memory.terms != receive.signature.memory.terms:
+        return False
     sent, expected = send.signature.tensors, receive.signature.tensors
     return [(t.dtype, t.numel) for t in sent] == [(t.dtype, t.numel) for t in expected]
 

@@ -4,7 +4,8 @@ from collections.abc import Iterator, Sequence, Set
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from rankwise.verdict.events import Entered, Phase
+from rankwise.verdict.events import Entered, Phase, Scrutiny
+from rankwise.verdict.memory import DEAL_OUT, find_crossing
 from rankwise.verdict.signature import Group, Signature, count_for
 
 MAKING = 0  # the position of the making of a group; its collectives count from 1
@@ -22,6 +23,10 @@ class Arrival(NamedTuple):
     @property
     def signature(self) -> Signature:
         return self.entered.signature
+
+    @property
+    def checked(self) -> bool:
+        return self.entered.scrutiny is not Scrutiny.NONE
 
 
 @dataclass(eq=False)
@@ -48,6 +53,36 @@ class Meeting:
     def complete(self) -> bool:
         """Whether every member of the group has arrived."""
         return len(self.arrivals) == len(self.group.members)
+
+    @property
+    def checked(self) -> dict[int, Arrival]:
+        """The arrivals that are compared."""
+        return {rank: each for rank, each in self.arrivals.items() if each.checked}
+
+    def objects_to(self, arrival: Arrival) -> bool:
+        """Whether a call at this collective is wrong by itself, or differs from those before it."""
+        if not arrival.checked:
+            return False
+        model = next((each for each in self.arrivals.values() if each.checked), arrival).signature
+        signature = arrival.signature
+        return signature.memory.misread or (model != signature and model.terms != signature.terms)
+
+    def has_conflicts(self) -> bool:
+        """Whether two ranks of a complete collective disagree on what one sends the other."""
+        signature = self.first.signature
+        if signature.sends is None and signature.op not in DEAL_OUT:
+            return False
+        if len(self.checked) < len(self.arrivals):
+            return False
+        return self.crossing() is not None or any(self.split_conflicts())
+
+    def crossing(self) -> tuple[int, int] | None:
+        """A sender and a receiver, in a complete collective, whose tensors lie differently."""
+        members, signature = self.group.members, self.first.signature
+        memories = [self.arrivals[rank].signature.memory for rank in members]
+        root = members.index(signature.root) if signature.root in members else None
+        places = find_crossing(signature.op, memories, root)
+        return None if places is None else (members[places[0]], members[places[1]])
 
     def split_conflicts(self) -> Iterator[tuple[int, int]]:
         """The (sender, receiver) pairs of a complete all-to-all that expect different counts."""

@@ -67,6 +67,10 @@ class Operation(NamedTuple):
 class Watcher(Protocol):
     """What a thread group tells about one rank's waits. A ticket stands for a call."""
 
+    @property
+    def checking(self) -> bool:
+        """False inside `rankwise.unchecked()`."""
+
     def waiting(self, ticket: int, *, timed: bool = False) -> AbstractContextManager[None]:
         """Surround each wait for a call, even one that has already completed.
 

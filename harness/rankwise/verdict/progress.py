@@ -1,17 +1,9 @@
 """What is known of one rank in one test."""
 
-import re
 from dataclasses import dataclass, field
 
 from rankwise.verdict.events import Exited, Finished, Phase, PhaseEnded, SourceLine, Stack, Status
 from rankwise.verdict.meeting import Meeting
-
-# What gloo, NCCL and the store raise on one rank when another has died.
-_LOST_PEER = re.compile(
-    r"Connection (closed|reset) by (remote )?peer|Broken pipe.*gloo|gloo.*(Broken pipe|refused)"
-    r"|remote process exited|Connection was likely closed|DistNetworkError",
-    re.DOTALL,
-)
 
 
 @dataclass(slots=True)
@@ -27,6 +19,7 @@ class Progress:
     status_repeated: bool = False  # the probe before had the same answer
     stack: Stack = ()  # from its latest status, even if it has moved on since
     unconfirmed: Meeting | None = None  # its latest call, while the backend may yet refuse it
+    given_up: set[int] = field(default_factory=set)  # tickets
     last_site: SourceLine | None = None
 
     @property
@@ -50,8 +43,3 @@ class Progress:
         self.holding = end.outcome != "passed" and end.phase != "teardown"
         if not self.holding:
             self.phase = "call" if end.phase == "setup" else "teardown"
-
-
-def lost_peer(end: PhaseEnded) -> bool:
-    """Whether an error only says that another rank went away."""
-    return _LOST_PEER.search(end.summary) is not None

@@ -4,8 +4,9 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from rankwise.verdict.operation import Op, Operation, TensorLike
-from rankwise.verdict.text import spans
+from rankwise.verdict.memory import Memory, Outline, memory_of
+from rankwise.verdict.operation import Op, Operation
+from rankwise.verdict.text import name_ranks
 
 
 class Group(NamedTuple):
@@ -18,7 +19,7 @@ class Group(NamedTuple):
     def __str__(self) -> str:
         if self.default:
             return "the default group"
-        return f"the group of rank{'s' * (len(self.members) > 1)} {spans(self.members)}"
+        return f"the group of {name_ranks(self.members)}"
 
 
 class Spec(NamedTuple):
@@ -49,6 +50,7 @@ class Signature(NamedTuple):
     tag: int = 0
     sends: Counts | None = None
     receives: Counts | None = None
+    memory: Memory = Memory()  # not in its text, unless a report finds it at fault
 
     def __str__(self) -> str:
         words = [self.op, self.reduce_op, ",".join(map(str, self.tensors))]
@@ -67,13 +69,16 @@ class Signature(NamedTuple):
     def terms(self) -> object:
         """What must be equal on all ranks. An all-to-all's counts are compared in pairs instead."""
         if self.sends is None:
-            return self
-        return self.op, *(spec.dtype for spec in self.tensors)
+            return self[:-1], self.memory.terms
+        return self.op, *(spec.dtype for spec in self.tensors), self.memory.terms
 
 
-def signature_of(operation: Operation, members: Sequence[int]) -> Signature:
+def signature_of(
+    operation: Operation, given: Sequence[Outline], taken: Sequence[Outline], members: Sequence[int]
+) -> Signature:
+    """`given` and `taken` stand for the operation's inputs and outputs."""
     op, size = operation.op, len(members)
-    inputs, outputs = _specs(operation.inputs), _specs(operation.outputs)
+    inputs, outputs = _specs(given), _specs(taken)
     tensors = inputs
     sends: Counts | None = None
     receives: Counts | None = None
@@ -90,7 +95,10 @@ def signature_of(operation: Operation, members: Sequence[int]) -> Signature:
         receives = _split(outputs[0], operation.output_splits, size)
     root = _global_rank(operation.root, members)
     peer = _global_rank(operation.peer, members)
-    return Signature(op, tensors, operation.reduce_op, root, peer, operation.tag, sends, receives)
+    memory = memory_of(op, given, taken, size)
+    return Signature(
+        op, tensors, operation.reduce_op, root, peer, operation.tag, sends, receives, memory
+    )
 
 
 def count_for(counts: Counts | None, member: int) -> int | None:
@@ -104,8 +112,8 @@ def _global_rank(rank: int | None, members: Sequence[int]) -> int | None:
     return members[rank] if rank is not None and 0 <= rank < len(members) else rank
 
 
-def _specs(tensors: Sequence[TensorLike]) -> tuple[Spec, ...]:
-    return tuple(Spec(str(t.dtype).removeprefix("torch."), tuple(t.shape)) for t in tensors)
+def _specs(tensors: Sequence[Outline]) -> tuple[Spec, ...]:
+    return tuple(Spec(each.dtype, each.shape) for each in tensors)
 
 
 def _split(tensor: Spec, rows: Sequence[int], size: int) -> Counts:

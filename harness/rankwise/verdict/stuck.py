@@ -9,6 +9,7 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from rankwise.verdict.events import Scrutiny
 from rankwise.verdict.ledger import Ledger
 from rankwise.verdict.meeting import Meeting, Need
 from rankwise.verdict.progress import Progress
@@ -90,8 +91,13 @@ def _waits_of_idle_ranks(
             continue
         elif status and not status.busy and (status.waits or progress.parked):
             pending = ledger.pending(rank)
-            waits[rank] = [
-                [pending[ticket] for ticket in tickets if ticket in pending]
-                for tickets in status.waits
-            ]
+            # A callback that is still to run is as good as a thread that waits for its call.
+            threads = (*status.waits, *((ticket,) for ticket in status.callbacks))
+            waits[rank] = [_endless_part(rank, tickets, pending) for tickets in threads]
     return waits
+
+
+def _endless_part(rank: int, tickets: Sequence[int], pending: dict[int, Meeting]) -> Wait:
+    """The meetings of a wait that only the other ranks can end."""
+    meetings = (pending[ticket] for ticket in tickets if ticket in pending)
+    return [each for each in meetings if each.arrivals[rank].entered.scrutiny is Scrutiny.FULL]

@@ -93,7 +93,7 @@ def test_bad_arguments_are_refused_as_on_gloo():
     assert rankwise.run(make_mistakes, backend="threads", check=False) == expected
 
 
-@pytest.mark.ranks(2, backend="threads", only=True)
+@pytest.mark.ranks(2, backend="threads", only=True, check=False)
 def test_arguments_that_gloo_would_corrupt_or_crash_on_are_refused(rank):
     for phrase, mistake in [
         (r"Pass tensor\.contiguous", lambda: dist.all_reduce(ones(2, 3)[:, 0])),

@@ -1,8 +1,10 @@
 """Fails when a library renames a file or a function that rankwise knows frames by."""
 
+import asyncio
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy
 import pluggy
@@ -18,6 +20,7 @@ from rankwise.dispatch import calls
 from rankwise.dispatch.hooks import Stage
 from rankwise.rank import frames, process, torch_internals
 from rankwise.rank.frames import Origin
+from rankwise.rank.idle_threads import IDLE_LOOPS, may_make_calls
 
 
 def find_callers():
@@ -94,10 +97,10 @@ def test_whose_a_file_is(module, expected):
 
 
 def stack_once_parked(thread):
-    """The stack of a thread, once it waits for a lock."""
+    """The stack of a thread, once it waits for a lock or a socket."""
     while True:
         steps = frames.snapshot()[thread.ident]
-        if steps[0][0].co_name in ("wait", "_worker"):
+        if steps[0][0].co_name in ("wait", "_worker", "select"):
             return steps
         thread.join(0.001)
 
@@ -106,7 +109,7 @@ def test_a_timer_may_yet_make_calls():
     timer = threading.Timer(600, print)
     timer.start()
     try:
-        assert frames.may_make_calls(stack_once_parked(timer))
+        assert may_make_calls(stack_once_parked(timer))
     finally:
         timer.cancel()
         timer.join()
@@ -122,13 +125,32 @@ def test_a_thread_of_a_pool_may_make_calls_only_while_it_has_a_task():
         while busy[0][0].co_name != "wait":
             busy = stack_once_parked(worker)
         gate.set()
-    assert (frames.may_make_calls(idle), frames.may_make_calls(busy)) == (False, True)
+    assert (may_make_calls(idle), may_make_calls(busy)) == (False, True)
+
+
+def test_a_thread_in_an_event_loop_may_make_calls():
+    loop = asyncio.new_event_loop()
+    thread = threading.Thread(target=loop.run_forever)
+    thread.start()
+    try:
+        assert may_make_calls(stack_once_parked(thread))
+    finally:
+        loop.call_soon_threadsafe(loop.stop)
+        thread.join()
+        loop.close()
+
+
+@pytest.mark.parametrize("file", [file for file in IDLE_LOOPS if not file.startswith("tqdm")])
+def test_each_idle_loop_is_where_it_is_looked_for(file):
+    root = Path(torch.__file__).parents[1] if "torch" in file else Path(threading.__file__).parent
+    source = (root / file).read_text()
+    assert all(f"def {function}(" in source for function in IDLE_LOOPS[file])
 
 
 def test_the_monitor_of_tqdm_makes_no_calls():
     tqdm = pytest.importorskip("tqdm")
     monitor = tqdm.TMonitor(tqdm.tqdm, 600)
     try:
-        assert not frames.may_make_calls(stack_once_parked(monitor))
+        assert not may_make_calls(stack_once_parked(monitor))
     finally:
         monitor.exit()

@@ -16,7 +16,7 @@ from rankwise.dispatch.groups import GroupRequest
 from rankwise.rank import context, frames, reporting, waiting
 from rankwise.rank.messages import Layout
 from rankwise.rank.observer import Observer
-from rankwise.verdict.events import Entered, Fenced, Received, Unobservable, Withdrawn
+from rankwise.verdict.events import Entered, Fenced, GaveUp, Received, Unobservable, Withdrawn
 from rankwise.verdict.operation import Operation
 
 ALL_REDUCE = Operation("all_reduce", [torch.ones(2, 3)], reduce_op="SUM")
@@ -105,7 +105,9 @@ def test_ranks_are_reported_by_their_global_numbers(one, world):
     assert broadcast.signature.root == 3
 
 
-@pytest.mark.parametrize(("op", "after"), [("barrier", [Withdrawn(1)]), ("monitored_barrier", [])])
+@pytest.mark.parametrize(
+    ("op", "after"), [("barrier", [Withdrawn(1)]), ("monitored_barrier", [GaveUp(1)])]
+)
 def test_a_call_that_raises_is_withdrawn_unless_it_waited(one, world, op, after):
     with pytest.raises(ZeroDivisionError):
         one.call(world, Operation(op), lambda: 1 / 0)

@@ -2,10 +2,12 @@
 
 import ctypes
 import logging
+import multiprocessing
 import os
 import signal
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -288,3 +290,57 @@ def test_missing_fixture(not_defined):
 
 def test_the_session_goes_on():
     dist.barrier()
+
+
+def test_own_connection_error(rank):
+    raise ConnectionResetError(104, "Connection reset by peer") if rank else KeyError("another")
+
+
+def test_gloos_words_in_an_error_of_its_own(rank):
+    raise (RuntimeError("Connection closed by peer") if rank else KeyError("another cause"))
+
+
+@pytest.fixture
+def lost_connection():
+    yield
+    raise ConnectionResetError(104, "Connection reset by peer")
+
+
+def test_own_connection_error_after_a_skip(lost_connection):
+    pytest.skip("no server")
+
+
+@pytest.mark.parametrize("method", ["get", "wait"])
+def test_skip_while_the_other_waits_on_the_store(rank, method):
+    if rank == 0:
+        pytest.skip("no data")
+    store = dist.distributed_c10d._get_default_store()
+    store.get("data") if method == "get" else store.wait(["data"])
+
+
+@pytest.mark.ranks(2, timeout=1)
+def test_both_spin_at_once():
+    endless()
+
+
+def test_deadlock_beside_idle_pools(rank):
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(int).result()
+        queue = multiprocessing.Queue()
+        queue.put("starts its feeder thread")
+        dist.recv(torch.ones(4), 1 - rank)
+
+
+@pytest.mark.ranks(2, backend="gloo")
+def test_polling_for_a_rank_that_has_finished(rank):
+    if rank == 0:
+        work = dist.barrier(async_op=True)
+        while not work.is_completed():
+            time.sleep(0.01)
+
+
+def test_a_chained_future_against_a_receive(rank):
+    if rank == 0:
+        dist.barrier(async_op=True).get_future().then(lambda _: None).wait()
+    else:
+        dist.recv(torch.ones(4), 0)

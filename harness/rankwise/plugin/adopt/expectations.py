@@ -9,18 +9,17 @@ import inspect
 import linecache
 import tokenize
 import unittest
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from functools import cache
 from types import CodeType
 from typing import Any
 
 from torch.distributed import DistError
 
+from rankwise.launch.guards import guarded_lines
 from rankwise.patching import patch
 from rankwise.plugin import pytest_internals
 from rankwise.rank.frames import Origin, origin, outwards
-
-_CATCH_ALL = ("RuntimeError", "Exception", "BaseException")
 
 
 class Expectations:
@@ -94,35 +93,4 @@ def _guarded_lines(code: CodeType) -> frozenset[int]:
         tree = ast.parse("".join(lines))
     except (SyntaxError, tokenize.TokenError):  # a lambda or a comprehension, which has no `try`
         return frozenset()
-    guarded: set[int] = set()
-    for node in ast.walk(tree):
-        if isinstance(node, ast.Try | ast.With) and _swallows_the_error(node):
-            first, last = node.body[0].lineno, node.body[-1].end_lineno or 0
-            guarded.update(range(first + offset, last + offset + 1))
-    return frozenset(guarded)
-
-
-def _swallows_the_error(node: ast.Try | ast.With) -> bool:
-    if isinstance(node, ast.With):
-        managers = [item.context_expr for item in node.items]
-        calls = [each for each in managers if isinstance(each, ast.Call)]
-        return any(_last_name(c.func) == "suppress" and _names_the_error(c.args) for c in calls)
-    for handler in node.handlers:
-        if handler.type is None or _names_the_error([handler.type]):
-            return not _gives_up(handler.body[-1])
-    return False
-
-
-def _names_the_error(classes: Iterable[ast.expr]) -> bool:
-    names = (_last_name(node) for each in classes for node in ast.walk(each))
-    return any(name in _CATCH_ALL or name.startswith("Dist") for name in names)
-
-
-def _gives_up(statement: ast.stmt) -> bool:
-    if isinstance(statement, ast.Expr) and isinstance(statement.value, ast.Call):
-        return _last_name(statement.value.func) in ("fail", "exit")
-    return isinstance(statement, ast.Raise)
-
-
-def _last_name(node: ast.AST) -> str:
-    return getattr(node, "attr", None) or getattr(node, "id", "")
+    return frozenset(line + offset for line in guarded_lines(tree, blocks=["suppress"]))

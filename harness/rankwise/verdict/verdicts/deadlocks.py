@@ -6,7 +6,7 @@ from rankwise.verdict.meeting import Arrival, Meeting, Need
 from rankwise.verdict.stuck import Standstill
 from rankwise.verdict.text import fold, labelled_rows, name_ranks, paragraphs, table
 from rankwise.verdict.verdicts import parts
-from rankwise.verdict.verdicts.verdict import Ranks, Verdict, phase_at_fault
+from rankwise.verdict.verdicts.verdict import Ranks, Verdict, on_calls
 
 
 def abandoned(ranks: Ranks, needs: dict[Meeting, Need], gone: Iterable[int]) -> Verdict:
@@ -24,8 +24,7 @@ def abandoned(ranks: Ranks, needs: dict[Meeting, Need], gone: Iterable[int]) -> 
         rows.append((name_ranks(idle), "finished"))
     cause = f"{name_ranks(blamed)} finished without joining {_title(next(iter(needs)))}"
     body = paragraphs("\n".join(table(rows)), parts.while_handling(oldest.values()))
-    phase = phase_at_fault(ranks, (arrival.phase for arrival in oldest.values()))
-    return Verdict("deadlock", blamed, phase, cause, body)
+    return on_calls("deadlock", ranks, oldest.values(), blamed, cause, body)
 
 
 def cycle(ranks: Ranks, standstill: Standstill) -> Verdict:
@@ -34,8 +33,7 @@ def cycle(ranks: Ranks, standstill: Standstill) -> Verdict:
     arrivals = [meeting.arrivals[rank] for rank, meeting in standstill.waits.items()]
     verb = "wait for each other" if len(blamed) > 1 else "waits for itself"
     body = paragraphs(parts.who_waits(standstill), parts.while_handling(arrivals))
-    phase = phase_at_fault(ranks, (arrival.phase for arrival in arrivals))
-    return Verdict("deadlock", blamed, phase, f"{name_ranks(blamed)} {verb}", body)
+    return on_calls("deadlock", ranks, arrivals, blamed, f"{name_ranks(blamed)} {verb}", body)
 
 
 def ring(ranks: Ranks, fences: Sequence[tuple[int, Meeting]]) -> Verdict:
@@ -44,8 +42,7 @@ def ring(ranks: Ranks, fences: Sequence[tuple[int, Meeting]]) -> Verdict:
     rows = ((each.rank, (f"in {each.entered.group}", *parts.call_cells(each))) for each in arrivals)
     blamed = tuple(sorted({arrival.rank for arrival in arrivals}))
     cause = f"the CUDA streams of {name_ranks(blamed)} wait for each other"
-    phase = phase_at_fault(ranks, (arrival.phase for arrival in arrivals))
-    return Verdict("deadlock", blamed, phase, cause, parts.rank_table(rows))
+    return on_calls("deadlock", ranks, arrivals, blamed, cause, parts.rank_table(rows))
 
 
 def _title(meeting: Meeting) -> str:

@@ -1,22 +1,30 @@
 """`error` and `crash`: a rank raised, or its process ended."""
 
+from collections.abc import Iterable, Mapping
+
 from rankwise.verdict.events import PHASES, PhaseEnded
-from rankwise.verdict.progress import lost_peer
+from rankwise.verdict.meeting import Arrival, Need
 from rankwise.verdict.stuck import Standstill
 from rankwise.verdict.text import blocks, first_line, fold, name_ranks, paragraphs
 from rankwise.verdict.verdicts import parts
 from rankwise.verdict.verdicts.verdict import Ranks, Verdict, phase_at_fault
 
 
-def error(ranks: Ranks, failures: dict[int, PhaseEnded], standstill: Standstill) -> Verdict:
-    causes = {rank: end for rank, end in failures.items() if not lost_peer(end)} or failures
-    first = min(causes, key=lambda rank: (PHASES.index(causes[rank].phase), rank))
+def error(
+    ranks: Ranks,
+    failures: dict[int, PhaseEnded],
+    standstill: Standstill,
+    timed_out: Mapping[int, tuple[Arrival, Need]] | None = None,
+) -> Verdict:
+    causes = {rank: end for rank, end in failures.items() if not end.lost_peer} or failures
+    first = _first_to_fail(causes)
     lead = causes[first]
     summaries = {rank: (first_line(end.summary),) for rank, end in causes.items()}
     differ = len(set(summaries.values())) > 1
     body = paragraphs(
         parts.rank_table(summaries.items()) if differ else "",
         _other_tracebacks(causes, lead),
+        _unanswered(causes, timed_out or {}),
         parts.who_waits(standstill, exclude=failures),
         parts.aftermath(ranks, exclude=causes),
     )
@@ -47,6 +55,30 @@ def crash(ranks: Ranks) -> Verdict:
     cause = "; ".join(f"{name_ranks(group)} {how}" for how, group in ways.items())
     phase = phase_at_fault(ranks, (ranks[rank].phase for rank in dead))
     return Verdict("crash", tuple(dead), phase, cause, body)
+
+
+def _first_to_fail(causes: dict[int, PhaseEnded]) -> int:
+    """`causes` are in the order they were heard. Of ranks that raised alike, the lowest leads."""
+    earliest = min(causes.values(), key=lambda end: PHASES.index(end.phase))
+    kind = earliest.phase, _exception_type(earliest)
+    return min(rank for rank, end in causes.items() if (end.phase, _exception_type(end)) == kind)
+
+
+def _exception_type(end: PhaseEnded) -> str:
+    """pytest leaves it out of the summary of a plain `assert`."""
+    name, colon, _ = end.summary.partition(":")
+    return name if colon and " " not in name else "AssertionError"
+
+
+def _unanswered(failed: Iterable[int], timed_out: Mapping[int, tuple[Arrival, Need]]) -> str:
+    """A rank that fails at a time limit is blamed, but the cause is the rank that never came."""
+    rows = []
+    for rank in timed_out.keys() & failed:
+        arrival, need = timed_out[rank]
+        rows.append(
+            (rank, (f"never joined by {name_ranks(need.ranks)}", *parts.call_cells(arrival)))
+        )
+    return parts.rank_table(rows)
 
 
 def _other_tracebacks(causes: dict[int, PhaseEnded], lead: PhaseEnded) -> str:

@@ -29,7 +29,7 @@ def timeout(ranks: Ranks, seconds: float) -> Verdict:
         blamed = unfinished or list(range(len(ranks)))
         cause = f"{name_ranks(unfinished)} still waiting {after}"
     body = paragraphs(_all_stacks(ranks), parts.tracebacks(parts.own_errors(ranks)))
-    phase = phase_at_fault(ranks, (ranks[rank].phase for rank in unfinished))
+    phase = phase_at_fault(ranks, (ranks[rank].phase for rank in running or unfinished))
     return Verdict("timeout", tuple(blamed), phase, cause, body)
 
 

@@ -1,31 +1,29 @@
 """`mismatch`: ranks made different calls where they had to make the same."""
 
+import re
 from collections import Counter
 from itertools import chain, repeat
 
-from rankwise.verdict.meeting import MAKING, Meeting
+from rankwise.verdict.meeting import MAKING, Arrival, Meeting
+from rankwise.verdict.signature import Signature
 from rankwise.verdict.text import fold, labelled_rows, minority, name_ranks, paragraphs, table
 from rankwise.verdict.verdicts import parts
-from rankwise.verdict.verdicts.verdict import Ranks, Verdict, phase_at_fault
+from rankwise.verdict.verdicts.verdict import Ranks, Verdict, on_calls
+
+_RAW_MEMORY = "  The backend moves raw memory, whatever the strides. Pass tensor.contiguous()."
 
 
 def mismatch(ranks: Ranks, meeting: Meeting, last_agreed: Meeting | None) -> Verdict:
     if meeting.position == MAKING:
         return _members_differ(ranks, meeting)
-    arrivals = meeting.arrivals
-    sides = fold((rank, arrival.signature.terms) for rank, arrival in arrivals.items())
-    lines = _calls_table(meeting, underline=len(sides) > 1)
+    arrivals = meeting.checked
+    lines = _calls_table(arrivals, meeting.is_message)
     if meeting.is_message:
         cause = f"a send and its receive disagree, in {meeting.group}"
         blamed = tuple(sorted(arrivals))
     else:
-        cause = f"ranks disagree on collective #{meeting.position} of {meeting.group}"
-        if len(sides) > 1:
-            blamed = minority(sides.values())
-        else:
-            blamed, note = _blame_splits(meeting)
-            lines.append(note)
-        lines += _surroundings(meeting, last_agreed)
+        cause, blamed, notes = _diagnose(meeting)
+        lines += [*notes, *_surroundings(meeting, last_agreed)]
     errors = parts.own_errors(ranks)
     failed_before = {rank: end for rank, end in errors.items() if rank not in arrivals}
     body = paragraphs(
@@ -34,8 +32,28 @@ def mismatch(ranks: Ranks, meeting: Meeting, last_agreed: Meeting | None) -> Ver
         parts.tracebacks(failed_before),
         parts.aftermath(ranks, exclude=failed_before),
     )
-    phase = phase_at_fault(ranks, (arrival.phase for arrival in arrivals.values()))
-    return Verdict("mismatch", blamed, phase, cause, body)
+    return on_calls("mismatch", ranks, arrivals.values(), blamed, cause, body)
+
+
+def _diagnose(meeting: Meeting) -> tuple[str, tuple[int, ...], list[str]]:
+    """The cause of a disputed collective, the ranks to blame, and any lines that explain it."""
+    title = f"collective #{meeting.position} of {meeting.group}"
+    cause = f"ranks disagree on {title}"
+    signatures = {rank: arrival.signature for rank, arrival in meeting.checked.items()}
+    sides = fold((rank, signature.terms) for rank, signature in signatures.items())
+    if len(sides) > 1:
+        orders = {signature.memory.shared for signature in signatures.values()}
+        return cause, minority(sides.values()), [_RAW_MEMORY] if len(orders) > 1 else []
+    misread = tuple(sorted(rank for rank, each in signatures.items() if each.memory.misread))
+    if misread:
+        return f"gloo would give wrong values in {title}", misread, [_RAW_MEMORY]
+    crossing = meeting.crossing()
+    if crossing:
+        sender, receiver = crossing
+        note = f"  what rank {sender} sends lies in another order than rank {receiver}'s output"
+        return cause, tuple(sorted(set(crossing))), [note, _RAW_MEMORY]
+    blamed, note = _blame_splits(meeting)
+    return cause, blamed, [note]
 
 
 def _members_differ(ranks: Ranks, making: Meeting) -> Verdict:
@@ -50,8 +68,7 @@ def _members_differ(ranks: Ranks, making: Meeting) -> Verdict:
         parts.aftermath(ranks),
     )
     cause = "ranks disagree on the members of a new group"
-    phase = phase_at_fault(ranks, (each.phase for each in arrivals))
-    return Verdict("mismatch", minority(sides.values()), phase, cause, body)
+    return on_calls("mismatch", ranks, arrivals, minority(sides.values()), cause, body)
 
 
 def _blame_splits(meeting: Meeting) -> tuple[tuple[int, ...], str]:
@@ -74,13 +91,40 @@ def _surroundings(meeting: Meeting, last_agreed: Meeting | None) -> list[str]:
     return lines
 
 
-def _calls_table(meeting: Meeting, underline: bool) -> list[str]:
-    calls = fold((rank, parts.call_cells(arrival)) for rank, arrival in meeting.arrivals.items())
+def _calls_table(arrivals: dict[int, Arrival], is_message: bool) -> list[str]:
+    devices = {
+        arrival.signature.memory.device
+        for arrival in arrivals.values()
+        if arrival.signature.tensors
+    }
+    underline = len({arrival.signature.terms for arrival in arrivals.values()}) > 1
+    calls = fold(
+        (rank, (_with_memory(arrival.signature, len(devices) > 1), *parts.site_cells(arrival)))
+        for rank, arrival in arrivals.items()
+    )
     rows = labelled_rows(calls)
     lines = table(rows)
     all_shown = len(rows[-1]) > 2
-    carets = _carets(lines[-1], rows[-1][1], rows[0][1]) if underline and all_shown else ""
+    if not (underline and all_shown):
+        return lines
+    mine, theirs = rows[-1][1], rows[0][1]
+    if is_message:  # its two ends always differ in their op and their peer
+        mine, theirs = (
+            re.sub(r" (to|from) .*", "", each.partition(" ")[2]) for each in (mine, theirs)
+        )
+    carets = _carets(lines[-1], mine, theirs)
     return [*lines, carets] if carets else lines
+
+
+def _with_memory(signature: Signature, with_device: bool) -> str:
+    words, memory = [str(signature)], signature.memory
+    if memory.sparse:
+        words.append("sparse")
+    if memory.strides:
+        words.append(f"strides {memory.strides}")
+    if with_device and signature.tensors:
+        words.append(f"on {memory.device}")
+    return " ".join(words)
 
 
 def _carets(line: str, signature: str, other: str) -> str:

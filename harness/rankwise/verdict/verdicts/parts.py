@@ -4,7 +4,6 @@ from collections.abc import Collection, Iterable, Mapping
 
 from rankwise.verdict.events import PhaseEnded, Stack
 from rankwise.verdict.meeting import Arrival
-from rankwise.verdict.progress import lost_peer
 from rankwise.verdict.stuck import Standstill
 from rankwise.verdict.text import blocks, first_line, fold, labelled_rows, name_ranks, table
 from rankwise.verdict.verdicts.verdict import Ranks
@@ -47,7 +46,7 @@ def while_handling(arrivals: Iterable[Arrival]) -> str:
 def own_errors(ranks: Ranks) -> dict[int, PhaseEnded]:
     """The ranks' failures, less those that only say that another rank went away."""
     ends = {rank: progress.first_end("failed", "xfailed") for rank, progress in enumerate(ranks)}
-    return {rank: end for rank, end in ends.items() if end and not lost_peer(end)}
+    return {rank: end for rank, end in ends.items() if end and not end.lost_peer}
 
 
 def tracebacks(errors: Mapping[int, PhaseEnded]) -> str:
@@ -63,7 +62,7 @@ def aftermath(ranks: Ranks, exclude: Collection[int] = ()) -> str:
         end = progress.first_end("failed", "xfailed")
         if progress.exited:
             effects.append((rank, (progress.exited.how,)))
-        elif end and lost_peer(end):
+        elif end and end.lost_peer:
             effects.append((rank, ("lost a peer",)))
         elif end:
             effects.append((rank, (f"failed: {first_line(end.summary, 100)}",)))
