@@ -9,12 +9,13 @@ from suites.harness.sessions import run_sample
 
 WAYS = [(backend, ranks) for backend in ("gloo", "threads") for ranks in ("fresh", "reused")]
 # `tox -e soak` sets RANKWISE_SOAK, for 2,000 programs in all.
-PROGRAMS = 500 if os.environ.get("RANKWISE_SOAK") else 12
+SESSIONS, PROGRAMS = (10, 50) if os.environ.get("RANKWISE_SOAK") else (1, 12)
 
 
 @pytest.mark.parametrize(("backend", "ranks"), WAYS)
-def test_a_program_passes_until_one_call_is_altered(tmp_path_factory, backend, ranks):
-    first = WAYS.index((backend, ranks)) * 1000
+@pytest.mark.parametrize("part", range(SESSIONS))
+def test_a_program_passes_until_one_call_is_altered(tmp_path_factory, backend, ranks, part):
+    first = WAYS.index((backend, ranks)) * 1000 + part * PROGRAMS
     options = ["--tb=short", *["--rank-reuse"] * (ranks == "reused")]
     seeds = f"{first}:{first + PROGRAMS}"
     session = run_sample(tmp_path_factory, "generating", *options, BACKEND=backend, SEEDS=seeds)
