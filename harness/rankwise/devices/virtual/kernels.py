@@ -26,7 +26,8 @@ def _dropout(input: Tensor, p: float, train: bool | None) -> tuple[Tensor, Tenso
     if train is False:
         return input.clone(), mask.fill_(True)
     mask.bernoulli_(1 - p)
-    return (input * mask).mul_(0 if p == 1 else 1 / (1 - p)), mask
+    scale = 0 if p == 1 else 1 / (1 - p)
+    return torch.ops.aten.native_dropout_backward.default(input, mask, scale), mask
 
 
 def _in_dtype(product: Kernel) -> Kernel:

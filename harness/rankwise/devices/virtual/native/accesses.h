@@ -9,6 +9,7 @@ constexpr size_t kMaxAccesses = 2048;
 
 // The bytes from a tensor's first element to the end of its last.
 inline int64_t extent_of(const Tensor& tensor) {
+  if (tensor.is_contiguous()) return tensor.nbytes();
   int64_t last = 0;
   for (int64_t i = 0; i < tensor.dim(); i++) last += (tensor.size(i) - 1) * tensor.stride(i);
   return (last + 1) * tensor.itemsize();

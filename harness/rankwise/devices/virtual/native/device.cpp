@@ -2,7 +2,6 @@
 // The headers are compiled as one unit, since nearly all of a build's time goes into torch's own.
 // Only these functions are exported.
 #include <ATen/Context.h>
-#include <c10/util/ScopeExit.h>
 #include <pthread.h>
 
 #include <torch/csrc/distributed/c10d/reducer_timer.hpp>

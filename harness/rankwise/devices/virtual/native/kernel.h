@@ -71,6 +71,14 @@ IValue map_tensors(const IValue& value, const Convert& convert) {
   return list;
 }
 
+// Sets a flag for a scope.
+struct Raised {
+  bool& flag;
+  bool before = std::exchange(flag, true);
+  ~Raised() { flag = before; }
+};
+inline thread_local bool in_cpu_kernel = false, in_second_way = false;
+
 // One call of an operator on the device.
 class Launch {
  public:
@@ -92,7 +100,8 @@ class Launch {
   Stack run(DispatchKeySet host_keys) {
     Stream stream = current_stream(current_device);
     bool syncs = check_arguments() || plan_.route == Route::kSyncs;
-    Accessor kernel{plan_.name, slot_of(stream)};
+    Site site = plan_.route == Route::kEmpty ? Site() : current_site();
+    Accessor kernel{plan_.name, slot_of(stream), 0, site};
     if (plan_.route == Route::kCopy) {
       note_copy(kernel, stream);
     } else {
@@ -104,7 +113,7 @@ class Launch {
     try {
       impl::ExcludeDispatchKeyGuard plain(autocast_dispatch_keyset | python_ks |
                                           autograd_dispatch_keyset_with_ADInplaceOrView);
-      at::DisableRecordFunctionGuard unobserved;
+      Raised unwatched{in_cpu_kernel};
       op_.redispatchBoxed(host_keys, &stack);
     } catch (...) {
       twins_.follow_storages();
@@ -249,10 +258,8 @@ inline void run_operator(const OperatorHandle& op, DispatchKeySet keys, Stack* s
   try {
     results = launch.run(host_keys);
   } catch (const c10::Error&) {
-    static thread_local bool retrying = false;
-    if (retrying || !op.hasKernelForDispatchKey(kSecondWay)) throw;
-    retrying = true;
-    auto done = make_scope_exit([] { retrying = false; });
+    if (in_second_way || !op.hasKernelForDispatchKey(kSecondWay)) throw;
+    Raised retrying{in_second_way};
     return op.callBoxedForDispatchKey(kSecondWay, *stack);
   }
   torch::jit::drop(*stack, count);
@@ -261,6 +268,7 @@ inline void run_operator(const OperatorHandle& op, DispatchKeySet keys, Stack* s
 
 // torch calls this before every operator, while `update_host_watch` has it on.
 inline std::unique_ptr<at::ObserverContext> watch_host(const at::RecordFunction& call) {
+  if (in_cpu_kernel) return nullptr;
   bool pinned = false, on_host = true;
   for (auto& value : call.inputs()) {
     for_tensors(value, [&](const Tensor& tensor) {
