@@ -19,6 +19,11 @@ SMALL_OPS = {
     "in-place multiply of 4 numbers": lambda x: x.mul_(1),
     "product of 2 by 2 matrices": lambda x: torch.mm(x, x),
 }
+# Ops that cost the CPU next to nothing, or that seed a generator, show the worst case.
+WORST_OPS = {
+    "zeroing 4 numbers": lambda x: x.zero_(),
+    "dropout of 4 zeros": lambda x: torch.dropout(x, 0.5, True),
+}
 
 
 def install() -> None:
@@ -38,13 +43,15 @@ def timer(work: Callable[[], object], repeats: int) -> Callable[[], float]:
     return seconds
 
 
-def training_step(model: Transformer, tokens: torch.Tensor) -> Callable[[], None]:
+def training_step(model: Transformer, tokens: torch.Tensor) -> Callable[[], torch.Tensor]:
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4)
 
-    def step() -> None:
-        model(tokens).backward()
+    def step() -> torch.Tensor:
+        loss = model(tokens)
+        loss.backward()
         optimizer.step()
         optimizer.zero_grad()
+        return loss
 
     return step
 
@@ -52,14 +59,19 @@ def training_step(model: Transformer, tokens: torch.Tensor) -> Callable[[], None
 def measure() -> list[Row]:
     install()
     found = []
-    for name, op in SMALL_OPS.items():
-        tensors = [torch.ones(2, 2, device=device) for device in ("cuda", "cpu")]
+    for name, op in {**SMALL_OPS, **WORST_OPS}.items():
+        tensors = [
+            torch.full((2, 2), float(name in SMALL_OPS), device=device)
+            for device in ("cuda", "cpu")
+        ]
+        torch.testing.assert_close(*map(op, tensors), check_device=False)
         timers = [timer(lambda op=op, x=x: op(x), 5000) for x in tensors]
         found.append(Row(f"Virtual GPU: {name}", "the CPU", 3, *interleave(*timers, ROUNDS)))
     label, shape, *_ = SIZES[0]
     model, tokens = Transformer(*shape), torch.randint(shape[2], (BATCH, LENGTH))
     steps = training_step(copy.deepcopy(model).cuda(), tokens.cuda()), training_step(model, tokens)
     seconds = interleave(*(timer(step, 1) for step in steps), ROUNDS)
+    torch.testing.assert_close(*(step() for step in steps), check_device=False, rtol=1e-3, atol=0)
     return [*found, Row(f"Virtual GPU: step of the {label} transformer", "the CPU", 1.3, *seconds)]
 
 

@@ -6,7 +6,8 @@ from typing import Any
 
 import torch
 
-from rankwise.devices.sim import host_call, internals, recurrent, storage
+from rankwise.devices import recurrent
+from rankwise.devices.sim import host_call, internals, storage
 from rankwise.devices.sim.internals import Kernel, Operator
 
 DENSE = "PrivateUse1"

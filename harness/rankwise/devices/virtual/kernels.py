@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rankwise.devices.sim import recurrent
+from rankwise.devices import recurrent
 from rankwise.devices.virtual import attention, batch_norm, internals, plans
 from rankwise.devices.virtual.library import native
 
