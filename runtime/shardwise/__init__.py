@@ -3,6 +3,7 @@
 Only the names listed here are public.
 """
 
+from shardwise import guards
 from shardwise.embeddings import (
     EmbeddingBags,
     JaggedBatch,
@@ -47,3 +48,5 @@ __all__ = [
     "trace",
     "update_rows",
 ]
+
+guards.install()

@@ -1,9 +1,11 @@
 """Each mutant fails its case at the stated rank counts and no others, where it is meant to.
 
 A failure costs fresh ranks. So the whole case runs once, and only the first test that catches the
-mutant runs on every backend and rank count. With RANKWISE_SOAK set, the whole case does.
+mutant, in each form, runs on every backend and rank count. With RANKWISE_SOAK set, the whole case
+does.
 """
 
+import itertools
 import os
 import re
 
@@ -11,6 +13,7 @@ import pytest
 
 from suites.harness.sessions import BACKENDS, ROOT, run_pytest
 from suites.mutants import catalogue
+from suites.regressions.forms import FORMS
 
 LAYOUT = re.compile(r"(\w+)-(\d+)ranks\]$")
 SIZES = (1, 2, 3, 4)
@@ -35,6 +38,11 @@ def failures(session):
     return {test: result for test, result in session.results.items() if result.outcome != "passed"}
 
 
+def form_of(test):
+    """The form of `shard_module` that a test runs in, if its case has forms."""
+    return next((word for word in re.split(r"[\[-]", test) if word in FORMS), None)
+
+
 @pytest.mark.parametrize("name", catalogue.NAMES)
 def test_the_case_catches_the_mutant(name, tmp_path):
     mutant = catalogue.load(name)
@@ -43,11 +51,16 @@ def test_the_case_catches_the_mutant(name, tmp_path):
     if not os.environ.get("RANKWISE_SOAK"):
         whole = run_mutated(tmp_path, name, tests, ["threads"], [min(mutant.FAILS_AT)])
         assert failures(whole), whole.output
-        stem = LAYOUT.sub("", next(iter(failures(whole))))
-        tests = [f"{case}::{stem}{backend}-{size}ranks]" for backend in BACKENDS for size in SIZES]
+        stems = {form_of(test): LAYOUT.sub("", test) for test in reversed(failures(whole))}
+        assert stems.keys() == set(map(form_of, whole.results)), whole.output
+        tests = [
+            f"{case}::{stem}{backend}-{size}ranks]"
+            for stem, backend, size in itertools.product(stems.values(), BACKENDS, SIZES)
+        ]
     session = run_mutated(tmp_path, name, tests, BACKENDS, SIZES)
-    failing = {backend: set() for backend in BACKENDS}
+    kinds = list(itertools.product(BACKENDS, set(map(form_of, session.results))))
+    failing = {kind: set() for kind in kinds}
     for test in failures(session):
         backend, size = LAYOUT.search(test).groups()
-        failing[backend].add(int(size))
-    assert failing == {backend: set(mutant.FAILS_AT) for backend in BACKENDS}, session.output
+        failing[backend, form_of(test)].add(int(size))
+    assert failing == {kind: set(mutant.FAILS_AT) for kind in kinds}, session.output

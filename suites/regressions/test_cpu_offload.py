@@ -15,8 +15,9 @@ from torch import nn
 
 import rankwise
 import shardwise as sw
+from suites.regressions.forms import in_both_forms, mesh_for
 
-pytestmark = pytest.mark.ranks(1, 2, 3, 4, device="accelerator")
+pytestmark = [pytest.mark.ranks(1, 2, 3, 4, device="accelerator"), in_both_forms]
 
 CPU = torch.device("cpu")
 
@@ -41,16 +42,17 @@ def assert_at_rest(model, device, offload, bytes_before):
 
 @pytest.mark.parametrize("offload", [False, True], ids=["resident", "offload"])
 @pytest.mark.parametrize("strategy", ["full_shard", "shard_grad_op", "no_shard"])
-def test_a_write_persists_only_with_writeback(strategy, offload, rank_device):
+def test_a_write_persists_only_with_writeback(strategy, offload, form, rank_device):
+    mesh = mesh_for(form)
     gc.collect()  # reused ranks may hold an earlier test's tensors in reference cycles
     for writeback, layer, start in itertools.product([True, False], [0, 1], [CPU, rank_device]):
         print(f"{writeback=} {layer=} {start=}")
-        check_write(strategy, offload, writeback, layer, start, rank_device)
+        check_write(mesh, strategy, offload, writeback, layer, start, rank_device)
 
 
-def check_write(strategy, offload, writeback, layer, start, device):
+def check_write(mesh, strategy, offload, writeback, layer, start, device):
     before = rankwise.device_memory().current
-    model, plain = build(start, strategy=strategy, device=device, cpu_offload=offload)
+    model, plain = build(start, mesh=mesh, strategy=strategy, device=device, cpu_offload=offload)
     assert_at_rest(model, device, offload, before)
 
     written = torch.arange(plain[layer].weight.numel()).view_as(plain[layer].weight).float()

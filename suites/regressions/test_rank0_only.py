@@ -10,26 +10,30 @@ from torch import nn
 
 import rankwise
 import shardwise as sw
+from suites.regressions.forms import in_both_forms, mesh_for
+from suites.runtime.params.twins import local
 
 pytestmark = [
     pytest.mark.ranks(1, 2, 3, 4, device="accelerator"),
     pytest.mark.parametrize("param_dtype", [None, torch.bfloat16], ids=["float32", "mixed"]),
+    in_both_forms,
 ]
 
 RECURSE_AND_OFFLOAD = list(itertools.product([True, False], repeat=2))
 
 
-def build(device, param_dtype):
+def build(form, device, param_dtype):
     """The sharded model and its unsharded twin."""
     torch.manual_seed(0)
     plain = nn.Sequential(nn.Linear(5, 5), nn.Linear(5, 3))
     model = copy.deepcopy(plain)
-    sw.shard_module(model[0], device=device, param_dtype=param_dtype)
-    return sw.shard_module(model, device=device, param_dtype=param_dtype), plain
+    options = {"mesh": mesh_for(form), "device": device, "param_dtype": param_dtype}
+    sw.shard_module(model[0], **options)
+    return sw.shard_module(model, **options), plain
 
 
 def values(model):
-    return {name: parameter.detach().cpu().clone() for name, parameter in model.named_parameters()}
+    return {name: local(parameter).cpu().clone() for name, parameter in model.named_parameters()}
 
 
 def assert_trains(model, plain, device, param_dtype):
@@ -48,8 +52,8 @@ def assert_trains(model, plain, device, param_dtype):
         torch.testing.assert_close(step, twin.get_parameter(name).grad.cpu())
 
 
-def test_only_rank_0_sees_whole_parameters(param_dtype, rank, rank_device):
-    model, plain = build(rank_device, param_dtype)
+def test_only_rank_0_sees_whole_parameters(form, param_dtype, rank, rank_device):
+    model, plain = build(form, rank_device, param_dtype)
     shards = values(model)
     for recurse, offload_to_cpu in RECURSE_AND_OFFLOAD:
         print(f"{recurse=} {offload_to_cpu=}")
@@ -63,14 +67,15 @@ def test_only_rank_0_sees_whole_parameters(param_dtype, rank, rank_device):
                     assert torch.equal(parameter.cpu(), whole), "rank 0 must see it whole"
                     assert parameter.device.type == ("cpu" if offload_to_cpu else rank_device.type)
                 else:
-                    assert torch.equal(parameter.cpu(), shards[name]), "this must stay a shard"
+                    mine = local(parameter).cpu()
+                    assert torch.equal(mine, shards[name]), "this must stay a shard"
                     assert parameter.device == rank_device
         torch.testing.assert_close(values(model), shards, rtol=0, atol=0)
     assert_trains(model, plain, rank_device, param_dtype)
 
 
-def test_writeback_is_refused_before_any_collective(param_dtype, rank_device):
-    model, plain = build(rank_device, param_dtype)
+def test_writeback_is_refused_before_any_collective(form, param_dtype, rank_device):
+    model, plain = build(form, rank_device, param_dtype)
     for (recurse, offload_to_cpu), writeback in itertools.product(
         RECURSE_AND_OFFLOAD, [{}, {"writeback": True}]
     ):

@@ -1,6 +1,6 @@
 """Collectives on flat tensors whose shares may be uneven or empty, and agreement on bad input."""
 
-from shardwise.comm.agreement import all_or_none, require_same, transport_device
+from shardwise.comm.agreement import all_or_none, checksum, require_same, transport_device
 from shardwise.comm.collectives import all_gather, all_reduce, exchange, reduce_scatter
 from shardwise.comm.pending import Pending
 from shardwise.comm.team import Axis, Team
@@ -12,6 +12,7 @@ __all__ = [
     "all_gather",
     "all_or_none",
     "all_reduce",
+    "checksum",
     "exchange",
     "reduce_scatter",
     "require_same",

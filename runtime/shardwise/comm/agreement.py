@@ -4,6 +4,7 @@ import builtins
 import contextlib
 import hashlib
 import pickle
+import zlib
 from collections.abc import Iterator
 from typing import Any
 
@@ -51,6 +52,12 @@ def require_same(value: object, what: str, group: dist.ProcessGroup | None = Non
                 f"Ranks disagree on {what}: rank 0 has {theirs}, but rank {dist.get_rank(group)} "
                 f"has {ours}. Pass the same on every rank."
             )
+
+
+def checksum(tensor: torch.Tensor) -> int:
+    """A number by which ranks can compare a tensor's values without sending them."""
+    dense = tensor.detach().resolve_conj().resolve_neg().cpu().contiguous()
+    return zlib.crc32(dense.as_strided((dense.numel(),), (1,)).view(torch.uint8).numpy().data)
 
 
 def _first_difference(left: object, right: object) -> tuple[object, object]:

@@ -102,8 +102,16 @@ class Team:
             dist.all_reduce(tensor, group=axis.group)
         return tensor
 
+    def bounds(self, number: int) -> tuple[int, int]:
+        """The least and the greatest of the ranks' numbers."""
+        both = torch.tensor([number, -number], device=self.device)
+        for axis in self.axes:
+            dist.all_reduce(both, dist.ReduceOp.MIN, group=axis.group)
+        least, negated = both.tolist()
+        return least, -negated
+
     def broadcast_(self, tensor: torch.Tensor) -> torch.Tensor:
-        """Replace a contiguous tensor's values by those of the first rank."""
+        """Replace the values of a tensor that has no gaps in memory by the first rank's."""
         if tensor.numel():
             # As bytes, since backends do not know every dtype.
             raw = tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8)

@@ -33,7 +33,7 @@ class ShardedEmbeddings(nn.Module):
         self.tables = ByName({name: holding(shard) for name, shard in shards.items()})
         self.processors = ByName(processors)
         self._declare_layouts()
-        state.stamp_shards(self)
+        state.watch_state_dict(self)
         # Loading with `assign=True` makes new parameters, and so does a deep copy.
         self.register_load_state_dict_post_hook(ShardedEmbeddings._declare_layouts)  # type: ignore[no-untyped-call]
 

@@ -20,6 +20,7 @@ import torch
 from shardwise.params.bucket import Bucket
 from shardwise.params.full import FullParams
 from shardwise.params.gradients import Gradients, Reducer, add
+from shardwise.params.rows import row_layout
 from shardwise.params.torch_private import after_backward, version
 
 
@@ -73,8 +74,8 @@ class Backward:
                 "create_graph=True only in torch.autograd.grad, with respect to activations."
             )
         totals = [
-            add(gradient, self._leaves[i].grad if self._leaves else None, self.device)
-            for i, gradient in zip(self.trainable, gradients, strict=True)
+            self._total(index, gradient)
+            for index, gradient in zip(self.trainable, gradients, strict=True)
         ]
         self._end()
         if self.trainable:
@@ -91,6 +92,15 @@ class Backward:
     def token(self) -> torch.Tensor:
         # On the compute device, as autograd has a queue for each device and we need one order.
         return torch.empty(0, dtype=torch.float32, device=self.device)
+
+    def _total(self, index: int, gradient: torch.Tensor | None) -> torch.Tensor | None:
+        """Add what a reentrant checkpoint has left, and give a plain tensor."""
+        layout = row_layout(self.bucket.parameters[index])
+        first, second = (
+            None if term is None else layout.from_compute(term)
+            for term in (gradient, self._leaves[index].grad if self._leaves else None)
+        )
+        return add(first, second, self.device)
 
     def _end(self) -> None:
         if self._leaves:

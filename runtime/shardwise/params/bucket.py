@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Sequence
-from typing import cast
 
 import torch
 from torch import nn
@@ -11,13 +10,9 @@ from shardwise import comm
 from shardwise.params.offload import Uploader
 from shardwise.params.options import Options
 from shardwise.params.packing import Packing
-from shardwise.params.rows import RowLayout
+from shardwise.params.rows import row_layout
 from shardwise.params.slots import Slot
-from shardwise.state import layout_of
-
-
-def row_layout(parameter: torch.Tensor) -> RowLayout:
-    return cast(RowLayout, layout_of(parameter))
+from shardwise.params.tags import Tag
 
 
 class Bucket:
@@ -27,12 +22,13 @@ class Bucket:
     gradient, and autograd adds the parts.
     """
 
-    def __init__(self, slots: Sequence[Slot], options: Options) -> None:
+    def __init__(self, slots: Sequence[Slot], options: Options, owner: str) -> None:
         self.options = options
         self.parameters: list[nn.Parameter] = list(dict.fromkeys(s.parameter for s in slots))
         places = {parameter: index for index, parameter in enumerate(self.parameters)}
         self._slots = [(slot, places[slot.parameter]) for slot in slots]
-        self.packing = Packing([row_layout(parameter) for parameter in self.parameters])
+        self.tag = Tag(options.seed, owner)
+        self.packing = Packing([row_layout(parameter) for parameter in self.parameters], self.tag)
         self.uploader: Uploader | None = None
 
     @property
@@ -45,8 +41,21 @@ class Bucket:
     def summoned(self) -> bool:
         return any(row_layout(parameter).summoned for parameter in self.parameters)
 
+    def rows(self) -> list[torch.Tensor]:
+        """This rank's rows of each parameter, as plain tensors."""
+        rows = [row_layout(parameter).rows(parameter) for parameter in self.parameters]
+        if self.options.grid is not None:
+            for device in {shard.device for shard in rows} - {self.options.resting_device}:
+                _refuse_device(device, self.options.device)
+        return rows
+
+    def for_compute(self, gathered: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+        """What the modules are to see, given the gathered parameters."""
+        pairs = zip(self.parameters, gathered, strict=True)
+        return [row_layout(parameter).for_compute(tensor) for parameter, tensor in pairs]
+
     def gather(self, shards: Sequence[torch.Tensor], dtype: torch.dtype) -> comm.Pending:
-        """Start to gather the parameters, or tensors shaped like them, on the compute device."""
+        """Start to gather `rows`, or tensors shaped like them, on the compute device."""
         gather = functools.partial(self.packing.gather, dtype=dtype)
         # Backends fill the result from threads of their own, which are not in inference mode.
         with torch.inference_mode(False), torch.no_grad():
@@ -65,3 +74,15 @@ class Bucket:
     def uninstall(self, guest: object) -> None:
         for slot, _ in self._slots:
             slot.remove(guest)
+
+
+def _refuse_device(found: torch.device, compute: torch.device) -> None:
+    if found.type == "meta":
+        raise RuntimeError(
+            "This sharded module's parameters are on 'meta'. Call module.to_empty(device=...), "
+            "and then initialise or load them."
+        )
+    raise RuntimeError(
+        f"This sharded module computes on {compute}, but its parameters were moved to {found}. "
+        "Pass that device to shard_module, as device=."
+    )

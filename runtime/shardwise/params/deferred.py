@@ -6,7 +6,9 @@ from typing import Any
 import torch
 from torch import nn
 
+from shardwise.params.nested import map_leaves
 from shardwise.params.torch_private import FOREACH_ZERO, as_plain_tensors, version
+from shardwise.tensor import ShardedTensor, pieces
 
 _ZEROING = (torch.Tensor.zero_, torch.zero_, FOREACH_ZERO)
 _ALIASING = (torch.Tensor.detach, torch.Tensor.data.__get__)  # type: ignore[attr-defined]
@@ -21,11 +23,19 @@ class IncompleteGrad(torch.Tensor):
 
     kept: list[torch.Tensor]  # one or none, in a list that aliases share
 
-    @classmethod
-    def of(cls, grad: torch.Tensor, kept: list[torch.Tensor]) -> "IncompleteGrad":
-        incomplete = grad.as_subclass(cls)
+    @staticmethod
+    def of(grad: torch.Tensor, kept: list[torch.Tensor]) -> "IncompleteGrad":
+        incomplete: IncompleteGrad
+        if isinstance(grad, ShardedTensor):
+            incomplete = pieces.alias(grad, _IncompleteShardedGrad)
+        else:
+            incomplete = grad.as_subclass(IncompleteGrad)
         incomplete.kept = kept
         return incomplete
+
+    def plain(self) -> torch.Tensor:
+        """The same values and memory, without this class."""
+        return self.as_subclass(torch.Tensor)
 
     @classmethod
     def __torch_function__(
@@ -36,7 +46,7 @@ class IncompleteGrad(torch.Tensor):
             item
             for value in (*args, *kwargs.values())
             for item in (value if isinstance(value, list | tuple) else [value])
-            if isinstance(item, cls) and item.kept
+            if isinstance(item, IncompleteGrad) and getattr(item, "kept", None)
         ]
         with as_plain_tensors():
             before = [version(grad) for grad in grads]
@@ -54,10 +64,25 @@ class IncompleteGrad(torch.Tensor):
         return result
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        return self.as_subclass(torch.Tensor).__reduce_ex__(protocol)
+        return self.plain().__reduce_ex__(protocol)
 
     def __deepcopy__(self, memo: Any) -> torch.Tensor:
         return self.clone()
+
+
+class _IncompleteShardedGrad(IncompleteGrad, ShardedTensor):
+    """The same, under `mesh=`."""
+
+    def plain(self) -> torch.Tensor:
+        return pieces.alias(self, ShardedTensor)
+
+    @classmethod
+    def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        def plain(leaf: Any) -> Any:
+            return leaf.plain() if isinstance(leaf, cls) else leaf
+
+        args, kwargs = map_leaves(plain, (args, kwargs or {}))
+        return op(*args, **kwargs)
 
 
 def keep(parameter: nn.Parameter, gradient: torch.Tensor) -> None:
@@ -77,5 +102,5 @@ def take(parameter: nn.Parameter) -> torch.Tensor | None:
     """Remove and return what is kept for the parameter, whose `.grad` is then plain again."""
     if not isinstance(grad := parameter.grad, IncompleteGrad):
         return None
-    parameter.grad = grad.as_subclass(torch.Tensor)
+    parameter.grad = grad.plain()
     return grad.kept.pop() if grad.kept else None

@@ -7,6 +7,7 @@ import torch
 
 from shardwise.params.backward import Backward, Collect, Gather, Output
 from shardwise.params.nested import map_leaves
+from shardwise.params.torch_private import in_transform
 
 
 class Forward:
@@ -25,15 +26,15 @@ class Forward:
         self._tensors = self._tensors or tensors
 
     def install(self, guest: object) -> None:
-        state = self.state
-        if torch.is_grad_enabled() and self._token is None:
-            collect = self._collect_node() if self._collect is None else self._collect
-            trainable = [self._tensors[index] for index in state.trainable]
-            self._token, *trainable = Gather.apply(state, collect, trainable)
-            for index, tensor in zip(state.trainable, trainable, strict=True):
-                self._tensors[index] = tensor
-        state.in_forward = True
-        state.bucket.install(guest, self._tensors)
+        self.state.in_forward = True
+        self.state.bucket.install(guest, self._attached())
+
+    def lend(self) -> list[torch.Tensor]:
+        """Give the parameters to code outside the unit. They stay whole while it holds them."""
+        self.wait()
+        self.state.lent = True
+        self.state.full.forget()
+        return self._attached()
 
     def finish(self, output: Any, *, free: bool) -> tuple[Any, bool]:
         """Return the output to give the caller, and whether a backward can pass through it."""
@@ -51,7 +52,8 @@ class Forward:
             leaves.append(leaf)
             return leaf
 
-        if self._token is not None:
+        # A transform's outputs cannot be guarded, as our nodes are no part of what it transforms.
+        if self._token is not None and not in_transform():
             map_leaves(note, output)
         tensors = {id(leaf): leaf for leaf in leaves if isinstance(leaf, torch.Tensor)}
         # An object that we cannot look into may hold outputs that no `Output` will guard.
@@ -72,6 +74,17 @@ class Forward:
         if free and not state.lent:
             state.full.free()
         return map_leaves(lambda leaf: tensors.get(id(leaf), leaf), output), True
+
+    def _attached(self) -> list[torch.Tensor]:
+        """The parameters, tied into the graph so that their gradients are reduced."""
+        state = self.state
+        if torch.is_grad_enabled() and self._token is None:
+            collect = self._collect_node() if self._collect is None else self._collect
+            trainable = [self._tensors[index] for index in state.trainable]
+            self._token, *trainable = Gather.apply(state, collect, trainable)
+            for index, tensor in zip(state.trainable, trainable, strict=True):
+                self._tensors[index] = tensor
+        return self._tensors
 
     def _collect_node(self) -> torch.Tensor:
         state = self.state

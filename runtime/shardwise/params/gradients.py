@@ -3,14 +3,14 @@
 from collections.abc import Callable, Sequence
 
 import torch
-import torch.distributed as dist
 
-from shardwise.params import deferred
-from shardwise.params.bucket import Bucket, row_layout
+from shardwise.params import deferred, tags
+from shardwise.params.bucket import Bucket
 from shardwise.params.offload import to_rest
 from shardwise.params.packing import Packing
+from shardwise.params.rows import row_layout
 from shardwise.params.torch_private import after_backward, will_accumulate
-from shardwise.tensor import ShardedTensor
+from shardwise.tensor import pieces
 
 Gradients = Sequence[torch.Tensor | None]
 
@@ -85,27 +85,34 @@ class Reducer:
     def _reduce(self, indices: tuple[int, ...], gradients: Gradients) -> Callable[[], Gradients]:
         options = self._bucket.options
         parameters = [self._bucket.parameters[index] for index in indices]
+        layouts = [row_layout(parameter) for parameter in parameters]
         if indices not in self._packings:
-            self._packings[indices] = Packing([row_layout(p) for p in parameters])
+            self._packings[indices] = Packing(layouts, self._bucket.tag)
         packing = self._packings[indices]
 
         had_all = all(gradient is not None for gradient in gradients)
         dtype = options.reduce_dtype or self._bucket.compute_dtype
         packed = packing.pack_gradients(gradients, dtype, options.device)
-        ranks = dist.get_world_size(options.group)
+        # Twins mostly have equal gradients. Their mean keeps them equal if dropout, say, differs.
+        twins = layouts[0].twins
+        ranks = len(options.ranks) * twins.size
         # A sum of float16 can overflow where its mean would not.
         divide_first = dtype == torch.float16
         pending = packing.reduce(packed.div_(ranks) if divide_first else packed)
 
         def finish() -> Gradients:
-            reduced = pending.wait().to(parameters[0].dtype)
+            reduced = options.replicas.sum_(pending.wait())
+            self._bucket.tag.check(reduced[-tags.LENGTH :])
+            reduced = twins.sum_(reduced).to(parameters[0].dtype)
             reduced = to_rest(reduced if divide_first else reduced.div_(ranks), options)
             shards, flags = packing.split_gradients(reduced)
             # Reading the flags makes the host wait for the device, so only a rank in doubt does.
             used = [True] * len(shards) if had_all else (flags != 0).tolist()
             return [
-                shard.view_as(parameter) if anywhere else None
-                for shard, parameter, anywhere in zip(shards, parameters, used, strict=True)
+                layout.at_rest(shard.view_as(pieces.piece_of(parameter))) if anywhere else None
+                for shard, parameter, layout, anywhere in zip(
+                    shards, parameters, layouts, used, strict=True
+                )
             ]
 
         return finish
@@ -114,14 +121,7 @@ class Reducer:
 def add(
     first: torch.Tensor | None, second: torch.Tensor | None, device: torch.device
 ) -> torch.Tensor | None:
-    """The plain, dense sum of two gradients that may be absent. `first` is on `device`."""
+    """The sum of two gradients that may be absent. `first` is on `device`."""
     if second is None:
-        return None if first is None else _plain(first)
-    second = _plain(second).to(device)
-    return second if first is None else _plain(first) + second
-
-
-def _plain(gradient: torch.Tensor) -> torch.Tensor:
-    if isinstance(gradient, ShardedTensor):  # the module's output met one
-        return gradient.full_tensor()
-    return gradient if gradient.layout == torch.strided else gradient.to_dense()
+        return first
+    return second.to(device) if first is None else first + second.to(device)

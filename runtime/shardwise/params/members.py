@@ -6,9 +6,10 @@ import torch
 from torch import nn
 
 from shardwise.params import slots
-from shardwise.params.bucket import row_layout
+from shardwise.params.rows import row_layout
 from shardwise.params.torch_private import child_table, parameter_table
 from shardwise.state import layout_of
+from shardwise.tensor import ShardedTensor
 
 
 class Members:
@@ -42,7 +43,9 @@ def refuse_call_outside_unit(module: nn.Module, args: object) -> None:
 def _usable_as_it_is(parameter: nn.Parameter) -> bool:
     layout = row_layout(parameter)
     if layout.summoned:
-        return parameter.shape == layout.shape
+        return layout.is_whole(parameter)
+    if isinstance(parameter, ShardedTensor):
+        return False
     return not (layout.options.sharded or (parameter.requires_grad and torch.is_grad_enabled()))
 
 
@@ -54,7 +57,8 @@ def _check_sharded(prefix: str, module: nn.Module) -> None:
     for path, inner in module.named_modules(prefix=prefix.removesuffix(".")):
         for name, value in parameter_table(inner).items():
             # A slot has a check of its own.
-            if type(value) is not nn.Parameter or slots.has_slot(inner, name):
+            ours = isinstance(value, nn.Parameter) and type(value) in (nn.Parameter, ShardedTensor)
+            if value is None or not ours or slots.has_slot(inner, name):
                 continue
             if value.requires_grad and layout_of(value) is None:
                 raise RuntimeError(

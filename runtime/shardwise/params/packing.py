@@ -1,7 +1,7 @@
 """Many parameters in one flat tensor, so that they travel in one collective.
 
-On the wire they are in rank order: all of rank 0's shards, then all of rank 1's. For compute they
-are in parameter order, each contiguous.
+On the wire they are in rank order: all of rank 0's shards and the tag, then the same of rank 1.
+For compute they are in parameter order, each contiguous.
 """
 
 import math
@@ -11,6 +11,7 @@ import torch
 import torch.distributed as dist
 
 from shardwise import comm
+from shardwise.params import tags
 from shardwise.params.rows import RowLayout
 
 # In elements. Matrix kernels are slower on operands that are not aligned.
@@ -18,23 +19,26 @@ _ALIGNMENT = 16
 
 
 class Packing:
-    """Where each shard of some parameters lies in the flat tensors. It holds no tensor."""
+    """Where each shard of some parameters lies in the flat tensors. It holds no values."""
 
-    def __init__(self, layouts: Sequence[RowLayout]) -> None:
+    def __init__(self, layouts: Sequence[RowLayout], tag: tags.Tag) -> None:
+        self._tag = tag
         self._group = layouts[0].group
         self._sharded = layouts[0].options.sharded
         self._shapes = [layout.shape for layout in layouts]
         numels = [math.prod(shape) for shape in self._shapes]
         # Parameters that are not sharded pack as if there were one rank.
-        ranks = range(len(layouts[0].boxes) if self._sharded else 1)
-        self._counts = [
-            [box.numel if (box := layout.boxes[rank]) else 0 for rank in ranks]
-            for layout in layouts
+        self._positions = layouts[0].options.axis.positions if self._sharded else (0,)
+        ranks = range(len(self._positions))
+        self._in_order = sorted(ranks, key=self._positions.__getitem__)  # of their rows
+        counts = [
+            [box.numel if (box := layout.boxes[rank]) else 0 for layout in layouts]
+            for rank in ranks
         ]
-        rank = dist.get_rank(self._group) if self._sharded else 0
-        self._mine = [counts[rank] for counts in self._counts]
-        self._sizes = [sum(counts[rank] for counts in self._counts) for rank in ranks]
-        self._wire = [counts[rank] for rank in ranks for counts in self._counts]
+        self._mine = counts[dist.get_rank(self._group) if self._sharded else 0]
+        self._sizes = [sum(theirs) + tags.LENGTH for theirs in counts]
+        self._wire = [count for theirs in counts for count in (*theirs, tags.LENGTH)]
+        self._cuts = list(zip(*(counts[rank] for rank in self._in_order), strict=True))
         self._gaps = [-numel % _ALIGNMENT for numel in numels[:-1]] + [0]
         self._places = []
         self.numel = 0
@@ -44,20 +48,26 @@ class Packing:
             self.numel += numel + gap
 
     def gather(self, shards: Sequence[torch.Tensor], dtype: torch.dtype) -> comm.Pending:
-        """Start to gather. The result is for `unpack`."""
+        """Start to gather. The result is for `check` and `unpack`."""
+        parts = [*shards, self._tag.tensor(shards[0].dtype, shards[0].device)]
         if self._sharded and shards[0].dtype == dtype:
-            return comm.all_gather(shards, self._sizes, self._group)
-        flat = torch.cat([shard.flatten() for shard in shards]).to(dtype)
+            return comm.all_gather(parts, self._sizes, self._group)
+        flat = torch.cat([part.flatten() for part in parts]).to(dtype)
         if self._sharded:
             return comm.all_gather(flat, self._sizes, self._group)
         return comm.Pending([], lambda: flat)
 
+    def check(self, gathered: torch.Tensor) -> None:
+        """See that every rank sent the same unit."""
+        parts = gathered.split_with_sizes(self._sizes)
+        self._tag.check(torch.stack([part[-tags.LENGTH :] for part in parts]))
+
     def unpack(self, gathered: torch.Tensor, buffer: torch.Tensor) -> None:
         """Put the parameters in order in `buffer`, which has `numel` elements."""
-        wire = gathered.split_with_sizes(self._wire)
+        wire, each = gathered.split_with_sizes(self._wire), len(self._gaps) + 1
         pieces: list[torch.Tensor] = []
         for index, gap in enumerate(self._gaps):
-            pieces += wire[index :: len(self._gaps)]
+            pieces += [wire[rank * each + index] for rank in self._in_order]
             if gap:
                 pieces.append(gathered.new_zeros(gap))
         torch.cat(pieces, out=buffer)
@@ -71,17 +81,18 @@ class Packing:
     ) -> torch.Tensor:
         """Lay out whole gradients for `reduce`, with zeros for those that are None.
 
-        Each rank's part ends with a flag for each parameter, so the same collective that sums the
-        gradients tells which of them any rank had.
+        Each rank's part ends with a flag for each parameter and then the tag, so the same
+        collective that sums the gradients tells which of them any rank had.
         """
         flags = torch.ones(len(gradients), dtype=dtype, device=device)
         columns = []
-        for index, (gradient, counts) in enumerate(zip(gradients, self._counts, strict=True)):
+        for index, (gradient, counts) in enumerate(zip(gradients, self._cuts, strict=True)):
             if gradient is None:
                 flags[index] = 0
                 gradient = flags.new_zeros(sum(counts))
             columns.append(gradient.flatten().split_with_sizes(counts))
-        pieces = [piece for row in zip(*columns, strict=True) for piece in (*row, flags)]
+        rows, tag = list(zip(*columns, strict=True)), self._tag.tensor(dtype, device)
+        pieces = [piece for position in self._positions for piece in (*rows[position], flags, tag)]
         return torch.cat(pieces).to(dtype)
 
     def reduce(self, packed: torch.Tensor) -> comm.Pending:
@@ -93,5 +104,5 @@ class Packing:
 
     def split_gradients(self, reduced: torch.Tensor) -> tuple[list[torch.Tensor], torch.Tensor]:
         """This rank's flat shard of each gradient, and flags that are 0 where no rank had one."""
-        *shards, flags = reduced.split_with_sizes([*self._mine, len(self._mine)])
+        *shards, flags, _ = reduced.split_with_sizes([*self._mine, len(self._mine), tags.LENGTH])
         return shards, flags

@@ -2,25 +2,28 @@
 
 import dataclasses
 import functools
+import secrets
 from collections import defaultdict
-from collections.abc import Iterator
 from typing import TypeVar
 
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.distributed.device_mesh import DeviceMesh
 
 from shardwise import comm
-from shardwise.params import slots
-from shardwise.params.broadcast import from_rank0
+from shardwise.params import checks, cutting, slots
 from shardwise.params.bucket import Bucket
+from shardwise.params.contents import Contents, own_parameters, parallel_grid
+from shardwise.params.conversion import keep_sharded
+from shardwise.params.generation import cover_generate
 from shardwise.params.members import Members, refuse_call_outside_unit
-from shardwise.params.offload import Uploader, to_rest
+from shardwise.params.offload import Uploader
 from shardwise.params.options import Options
-from shardwise.params.rows import RowLayout, reshape_in_place
-from shardwise.params.torch_private import parameter_table
+from shardwise.params.rows import RowLayout, row_layout
 from shardwise.params.unit import Unit, all_units, own_units
-from shardwise.state import layout_of, set_layout, stamp_shards
+from shardwise.state import layout_of, watch_state_dict
+from shardwise.tensor.grid import Grid
 
 M = TypeVar("M", bound=nn.Module)
 
@@ -28,6 +31,7 @@ M = TypeVar("M", bound=nn.Module)
 def shard_module(
     module: M,
     *,
+    mesh: DeviceMesh | None = None,
     strategy: str = "full_shard",
     device: torch.device | str | int | None = None,
     cpu_offload: bool = False,
@@ -37,89 +41,111 @@ def shard_module(
 ) -> M:
     """Shard, in place, the parameters of `module` that no inner module has sharded. Return it.
 
-    Every rank of `group` must call this, on inner modules first, and starts from rank 0's values.
+    Every rank must call this, on inner modules first, and starts from the first rank's values.
 
     Args:
+        mesh: The ranks that share the module, each with its own batch. Parameters become
+            `ShardedTensor`s, sharded over its last dimension and replicated over a first one.
+            They may be on 'meta', or be `ShardedTensor`s on another dimension of a larger mesh.
         strategy: "full_shard" frees whole parameters after forward and gathers them again for
             backward; "shard_grad_op" keeps them in between; "no_shard" keeps them always.
-        device: Where compute happens. By default, where the module is.
+        device: Where compute happens. By default, where the module is, or the mesh's accelerator.
         cpu_offload: Keep shards and their gradients on the CPU.
         param_dtype: Compute in this dtype. Floating-point inputs are cast to it; shards are not.
         reduce_dtype: Sum gradients in this dtype. By default, the dtype of compute.
-        group: The ranks that share the module. By default, all.
+        group: In place of `mesh`, the ranks that share the module; by default, all. Parameters
+            then stay plain tensors, which hold this rank's rows.
     """
-    _check_group(group)
-    with comm.all_or_none(group):
-        _check_module(module)
-        members = dict(unit_members(module))
-        parameters = {
-            prefix + name: parameter
-            for prefix, member in members.items()
-            for name, parameter in _own_parameters(member).items()
-        }
-        buffers = {
-            prefix + name: buffer
-            for prefix, member in members.items()
-            for name, buffer in member.named_buffers(recurse=False)
-        }
-        tensors = parameters | buffers
-        for name, tensor in tensors.items():
-            _check_tensor(name, tensor)
-        device = _compute_device(module, tensors, device)
-        options = Options(strategy, device, cpu_offload, param_dtype, reduce_dtype, group)
-        for name, parameter in parameters.items():
-            _check_tie(name, parameter, options)
-    comm.require_same(_describe(tensors, options), "the module to shard", group)
+    checks.check_group(group, mesh)
+    grid = None if mesh is None else Grid.of(mesh)
+    team = comm.Team.of(group) if grid is None else comm.Team(grid.axes)
+    beside = None if grid is None else _tensor_parallelism(module)
+    across = comm.Team(() if beside is None else beside.axes)
+    with across.all_or_none(), team.all_or_none():
+        checks.check_module(module)
+        contents = Contents.of(module)
+        for name, tensor in contents.tensors.items():
+            checks.check_tensor(name, tensor, on_mesh=grid is not None)
+        options = Options(
+            strategy,
+            _compute_device(contents, device, grid),
+            cpu_offload,
+            param_dtype,
+            reduce_dtype,
+            group if grid is None else grid.axes[-1].group,
+            grid,
+            frozenset(_ranks(group, mesh)),
+        )
+        for name, parameter in contents.parameters.items():
+            checks.check_parameter(name, parameter, options, beside)
+        checks.check_nesting(module, contents, options)
+    description = checks.describe(contents, options)
+    comm.Team(across.axes + team.axes).require_same(description, "the module to shard")
+    # Not from torch's or Python's generator, which the program may have seeded, or rely on.
+    seed, _ = team.bounds(secrets.randbits(62))
+    options = dataclasses.replace(options, seed=seed)
 
-    whole = [p for p in dict.fromkeys(parameters.values()) if layout_of(p) is None]
-    values = from_rank0([*whole, *buffers.values()], options)
-    for parameter in whole:
-        _cut(parameter, next(values), options)
-    for buffer in buffers.values():
-        buffer.data = next(values).to(options.device)
-    _make_units(module, members, options)
-    stamp_shards(module)
+    if beside is not None:
+        cutting.join_tensor_parallelism(module, options, beside)
+    cutting.cut(contents, options, beside)
+    _make_units(module, contents, options)
+    cover_generate(module)
+    watch_state_dict(module)
     return module
 
 
-def unit_members(module: nn.Module, prefix: str = "") -> Iterator[tuple[str, nn.Module]]:
-    """The module and those within it, as far as the next units, each with its keys' prefix."""
-    yield prefix, module
-    for name, child in module.named_children():
-        if not own_units(child):
-            yield from unit_members(child, f"{prefix}{name}.")
+def _tensor_parallelism(module: object) -> Grid | None:
+    """The mesh that the module's parameters lie on already: its own, or else its inner units'."""
+    if not isinstance(module, nn.Module):
+        return None
+    parameters = [*Contents.of(module).parameters.values(), *module.parameters()]
+    return next(filter(None, map(parallel_grid, parameters)), None)
 
 
-def _own_parameters(module: nn.Module) -> dict[str, torch.Tensor]:
-    """Leaves out those that something else has sharded, such as embedding tables."""
-    return {
-        name: parameter
-        for name, parameter in parameter_table(module).items()
-        if parameter is not None and isinstance(layout_of(parameter), RowLayout | None)
+def _ranks(group: dist.ProcessGroup | None, mesh: DeviceMesh | None) -> list[int]:
+    if mesh is None:
+        return dist.get_process_group_ranks(comm.Axis.of(group).group)
+    return mesh.mesh.flatten().tolist()
+
+
+def _compute_device(
+    contents: Contents, given: torch.device | str | int | None, grid: Grid | None
+) -> torch.device:
+    devices = {
+        layout.options.device if isinstance(layout := layout_of(t), RowLayout) else t.device
+        for t in contents.tensors.values()
+        if not t.is_meta
     }
+    if given is None and grid is not None and grid.device_type != "cpu":
+        devices = {device for device in devices if device.type == grid.device_type}
+        given = None if devices else grid.device_type
+    if given is not None:
+        # A tensor's device has the index that a name like "cuda" leaves out.
+        return torch.empty(0, device=given).device
+    if len(devices) > 1:
+        raise ValueError(
+            f"The module is on several devices ({', '.join(sorted(map(str, devices)))}). "
+            "Pass device= to say where it should compute."
+        )
+    return devices.pop() if devices else torch.device("cpu")
 
 
-def _cut(parameter: torch.Tensor, value: torch.Tensor, options: Options) -> None:
-    layout = RowLayout.of(tuple(parameter.shape), options)
-    reshape_in_place(parameter, to_rest(layout.shard(value), options, copy=True))
-    set_layout(parameter, layout)
-
-
-def _make_units(module: nn.Module, members: dict[str, nn.Module], options: Options) -> None:
-    kinds: defaultdict[tuple[torch.dtype, bool], list[slots.Slot]] = defaultdict(list)
-    mixed = options.param_dtype is not None or options.reduce_dtype is not None
-    for member in dict.fromkeys(members.values()):
-        # Batch norm needs its weights in the dtype of its statistics, whatever its input's is.
-        has_statistics = getattr(member, "running_mean", None) is not None
-        names = list(_own_parameters(member))
+def _make_units(module: nn.Module, contents: Contents, options: Options) -> None:
+    members = list(dict.fromkeys(contents.members.values()))
+    kinds: defaultdict[tuple[Options, torch.dtype, comm.Team], list[slots.Slot]] = defaultdict(list)
+    for member in members:
+        names = list(own_parameters(member))
         if names and member is not module and not slots.is_claimed(member):
             member.register_forward_pre_hook(refuse_call_outside_unit, prepend=True)
         for slot in slots.claim(member, names):
-            exempt = has_statistics or not slot.parameter.is_floating_point()
-            kinds[slot.parameter.dtype, mixed and exempt].append(slot)
-    exact = dataclasses.replace(options, param_dtype=None, reduce_dtype=None)
-    buckets = [Bucket(held, exact if exempt else options) for (_, exempt), held in kinds.items()]
-    watched = Members(members.items())
+            parameter = slot.parameter
+            kind = _options_for(parameter, member, options)
+            kinds[kind, parameter.dtype, row_layout(parameter).twins].append(slot)
+        if options.grid is not None:
+            keep_sharded(member, options)
+    watched = Members(contents.members.items())
+    owner = f"a {type(module).__name__}"
+    buckets = [Bucket(held, kind, owner) for (kind, _, _), held in kinds.items()]
     for bucket in buckets:
         Unit(module, bucket, options.param_dtype, watched)
     if not buckets:
@@ -127,6 +153,7 @@ def _make_units(module: nn.Module, members: dict[str, nn.Module], options: Optio
 
     outermost, *inner = all_units(module)
     outermost.inner = inner
+    outermost.within = [unit for unit in inner if unit not in own_units(module)]
     for unit in inner:
         unit.schedule = outermost.schedule
     # One stream for all, as the allocator reuses a block only on the stream that it was made on.
@@ -136,85 +163,10 @@ def _make_units(module: nn.Module, members: dict[str, nn.Module], options: Optio
             unit.bucket.uploader = uploader(unit.bucket.options.device)
 
 
-def _compute_device(
-    module: nn.Module, tensors: dict[str, torch.Tensor], given: torch.device | str | int | None
-) -> torch.device:
-    if given is not None:
-        # A tensor's device has the index that a name like "cuda" leaves out.
-        return torch.empty(0, device=given).device
-    devices = {
-        layout.options.device if isinstance(layout := layout_of(t), RowLayout) else t.device
-        for t in tensors.values()
-    }
-    if len(devices) > 1:
-        raise ValueError(
-            f"The module is on several devices ({', '.join(sorted(map(str, devices)))}). "
-            "Pass device= to say where it should compute."
-        )
-    return devices.pop() if devices else torch.device("cpu")
-
-
-def _describe(tensors: dict[str, torch.Tensor], options: Options) -> list[str]:
-    settings = ("strategy", "param_dtype", "reduce_dtype")
-    return [f"{name}={getattr(options, name)!r}" for name in settings] + [
-        f"{name} as {t.dtype}{list(layout.shape if (layout := layout_of(t)) else t.shape)}"
-        + (" with a gradient" if t.requires_grad else "")
-        for name, t in tensors.items()
-    ]
-
-
-def _check_group(group: dist.ProcessGroup | None) -> None:
-    if not dist.is_initialized():
-        raise RuntimeError(
-            "shard_module needs a process group. Call torch.distributed.init_process_group first."
-        )
-    if dist.get_rank(group) < 0:
-        raise ValueError(
-            f"Rank {dist.get_rank()} is not in the group. Call shard_module on its members only."
-        )
-
-
-def _check_module(module: nn.Module) -> None:
-    kind = type(module).__name__
-    if not isinstance(module, nn.Module):
-        raise TypeError(f"shard_module got a {kind}. Pass a torch.nn.Module.")
-    if own_units(module):
-        raise ValueError(f"This {kind} is sharded already. Call shard_module once on each module.")
-    if slots.is_claimed(module):
-        raise ValueError(
-            f"This {kind} is sharded already, as part of a module around it. "
-            "Shard inner modules first."
-        )
-    if getattr(module.forward, "__func__", None) is nn.Module.forward:
-        raise TypeError(
-            f"A {kind} has no forward, so nothing would gather its parameters. "
-            "Shard the modules in it, or the one that calls them."
-        )
-
-
-def _check_tensor(name: str, tensor: torch.Tensor) -> None:
-    if nn.parameter.is_lazy(tensor) or tensor.is_meta:
-        raise ValueError(
-            f"{name} has no values yet, as it is lazy or on 'meta'. Initialise it before sharding."
-        )
-    if type(tensor) not in (nn.Parameter, torch.Tensor) or tensor.layout != torch.strided:
-        raise TypeError(
-            f"{name} is a {type(tensor).__name__} with layout {tensor.layout}, which cannot be "
-            "cut into rows. Use plain, dense tensors."
-        )
-
-
-def _check_tie(name: str, parameter: torch.Tensor, options: Options) -> None:
-    if not isinstance(layout := layout_of(parameter), RowLayout):
-        return
-    if layout.summoned:
-        raise RuntimeError(f"{name} is inside summon_full_params. Shard after the block.")
-    first, second = (
-        (o.sharded, o.resting_device, o.group or dist.group.WORLD)
-        for o in (layout.options, options)
-    )
-    if first != second:
-        raise ValueError(
-            f"{name} is tied to a parameter that was sharded in another way. Give both modules "
-            "the same group, device and cpu_offload, and use 'no_shard' for both or neither."
-        )
+def _options_for(parameter: torch.Tensor, member: nn.Module, options: Options) -> Options:
+    options = options.for_shape(row_layout(parameter).shape)
+    # Batch norm needs its weights in the dtype of its statistics, whatever its input's is.
+    has_statistics = getattr(member, "running_mean", None) is not None
+    if has_statistics or not parameter.is_floating_point():
+        return dataclasses.replace(options, param_dtype=None, reduce_dtype=None)
+    return options

@@ -5,18 +5,19 @@ import dataclasses
 from collections.abc import Iterator, Sequence
 
 import torch
-import torch.distributed as dist
 from torch import nn
 
 from shardwise import comm
-from shardwise.params.bucket import Bucket, row_layout
+from shardwise.params.bucket import Bucket
+from shardwise.params.contents import unit_members
 from shardwise.params.offload import to_rest
-from shardwise.params.rows import reshape_in_place
-from shardwise.params.shard import unit_members
+from shardwise.params.options import Options
+from shardwise.params.rows import row_layout
 from shardwise.params.slots import Slot, slots_of
-from shardwise.params.torch_private import in_backward
 from shardwise.params.unit import all_units, reducers
 from shardwise.state import set_layout
+from shardwise.state.parts import holders
+from shardwise.tensor.torch_private import in_backward
 
 
 @contextlib.contextmanager
@@ -36,7 +37,7 @@ def summon_full_params(
     Args:
         recurse: Include the modules within this one that were sharded separately.
         writeback: Keep what is written inside. Each rank keeps its own shard of what it wrote.
-        rank0_only: Make them whole on the group's rank 0 alone. Needs `writeback=False`.
+        rank0_only: Make them whole on the first rank alone. Needs `writeback=False`.
         offload_to_cpu: Put the whole parameters on the CPU.
         with_grads: Make `.grad` whole too. Without this it is None inside.
     """
@@ -52,10 +53,9 @@ def summon_full_params(
             device = torch.device("cpu") if offload_to_cpu else bucket.options.device
             values, grads = _gather(bucket, device if keep else None, with_grads)
             for parameter, value, grad in zip(bucket.parameters, values, grads, strict=False):
-                stack.callback(
-                    _restore, parameter, parameter.data, parameter.grad, writeback, with_grads
-                )
-                _become(parameter, value, grad)
+                shard_grad = parameter.grad
+                shard = _become(parameter, value, grad)
+                stack.callback(_restore, parameter, shard, shard_grad, writeback, with_grads)
         yield
 
 
@@ -68,7 +68,11 @@ def _refuse_writeback_on_rank0(writeback: bool, rank0_only: bool) -> None:
 
 
 def _keeps_whole(bucket: Bucket, rank0_only: bool) -> bool:
-    return not rank0_only or dist.get_rank(bucket.options.group) == 0
+    return not rank0_only or _team(bucket).rank == 0
+
+
+def _team(bucket: Bucket) -> comm.Team:
+    return holders(bucket.parameters[0]) or bucket.options.team
 
 
 def _buckets(module: nn.Module, recurse: bool) -> list[Bucket]:
@@ -81,7 +85,7 @@ def _buckets(module: nn.Module, recurse: bool) -> list[Bucket]:
             "summon_full_params was called during a forward or backward pass, which is using the "
             "parameters. Call it between passes; a module's own forward sees them whole already."
         )
-    kinds: dict[tuple[int, torch.dtype], list[Slot]] = {}
+    kinds: dict[tuple[Options, torch.dtype], list[Slot]] = {}
     for slot in slots:
         slot.check()
         layout = row_layout(slot.parameter)
@@ -89,8 +93,9 @@ def _buckets(module: nn.Module, recurse: bool) -> list[Bucket]:
             raise RuntimeError(
                 "These parameters are inside summon_full_params already. Leave that block first."
             )
-        kinds.setdefault((id(layout.options), slot.parameter.dtype), []).append(slot)
-    return [Bucket(held, row_layout(held[0].parameter).options) for held in kinds.values()]
+        kinds.setdefault((layout.options, slot.parameter.dtype), []).append(slot)
+    owner = f"summon_full_params on a {type(module).__name__}"
+    return [Bucket(held, options, owner) for (options, _), held in kinds.items()]
 
 
 @contextlib.contextmanager
@@ -110,14 +115,16 @@ def _gather(
     bucket: Bucket, device: torch.device | None, with_grads: bool
 ) -> tuple[list[torch.Tensor], Sequence[torch.Tensor | None]]:
     """Whole values and gradients on `device`. With no device, only help the others get theirs."""
-    parameters, group = bucket.parameters, bucket.options.group
-    values = _wholes(bucket, parameters, device)
+    parameters, team, rows = bucket.parameters, _team(bucket), bucket.rows()
+    values = _wholes(bucket, rows, device)
     if not with_grads:
         return values, [None] * len(values)
     mine = [parameter.grad is not None for parameter in parameters]
-    votes = torch.tensor(mine, dtype=torch.int32, device=comm.transport_device(group))
-    present = comm.all_reduce(votes, group).wait().tolist()
-    shards = [torch.zeros_like(p) if p.grad is None else p.grad for p in parameters]
+    present = team.sum_(torch.tensor(mine, dtype=torch.int32, device=team.device)).tolist()
+    shards = [
+        torch.zeros_like(shard) if p.grad is None else row_layout(p).rows(p.grad)
+        for p, shard in zip(parameters, rows, strict=True)
+    ]
     grads = _wholes(bucket, shards, device)
     return values, [grad if count else None for grad, count in zip(grads, present, strict=False)]
 
@@ -126,17 +133,28 @@ def _wholes(
     bucket: Bucket, shards: Sequence[torch.Tensor], device: torch.device | None
 ) -> list[torch.Tensor]:
     gathered = bucket.gather(shards, shards[0].dtype).wait()
-    if device is None:
+    bucket.packing.check(gathered)
+    layouts = [row_layout(parameter) for parameter in bucket.parameters]
+    if device is None and not any(layout.is_parallel for layout in layouts):
         return []
     buffer = gathered.new_empty(bucket.packing.numel)
     bucket.packing.unpack(gathered, buffer)
-    # Each gets memory of its own, as savers such as safetensors refuse tensors that share it.
-    return [view.to(device, copy=True) for view in bucket.packing.views(buffer)]
+    wholes = []
+    for layout, view in zip(layouts, bucket.packing.views(buffer), strict=True):
+        whole = layout.to_whole(view)
+        if device is not None:
+            # Each gets memory of its own, as safetensors, for one, refuses tensors that share it.
+            wholes.append(whole.to(device, copy=True))
+    return wholes
 
 
-def _become(parameter: nn.Parameter, value: torch.Tensor, grad: torch.Tensor | None) -> None:
-    reshape_in_place(parameter, value)
+def _become(
+    parameter: nn.Parameter, value: torch.Tensor, grad: torch.Tensor | None
+) -> torch.Tensor:
+    """Return what the parameter was."""
+    previous = row_layout(parameter).exchange(parameter, value)
     parameter.grad = grad
+    return previous
 
 
 @torch.inference_mode(False)
@@ -147,17 +165,20 @@ def _restore(
     writeback: bool,
     with_grads: bool,
 ) -> None:
-    layout, whole, whole_grad = row_layout(parameter), parameter.data, parameter.grad
-    _become(parameter, shard, shard_grad)
+    layout, whole_grad = row_layout(parameter), parameter.grad
+    whole = _become(parameter, shard, shard_grad).detach()
     if not writeback:
         return
-    if whole.shape != layout.shape:
+    if whole.shape != layout.full_shape:
         raise ValueError(
-            f"A parameter of shape {list(layout.shape)} was given shape {list(whole.shape)} inside "
-            "summon_full_params, so it keeps its old values. Change shapes before shard_module."
+            f"A parameter of shape {list(layout.full_shape)} was given shape {list(whole.shape)} "
+            "inside summon_full_params, so it keeps its old values. Change shapes before "
+            "shard_module."
         )
-    shard.copy_(layout.shard(whole))
+    # Through `.data`, so that a forward before the block may still have its backward.
+    parameter.data.copy_(layout.at_rest(layout.cut(layout.from_whole(whole))))
     if with_grads and whole_grad is None:
         parameter.grad = None
     elif with_grads and whole_grad is not None:
-        parameter.grad = to_rest(layout.shard(whole_grad.detach()), layout.options, copy=True)
+        rows = layout.cut(layout.from_whole(whole_grad.detach()))
+        parameter.grad = layout.at_rest(to_rest(rows, layout.options, copy=True))

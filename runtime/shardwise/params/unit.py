@@ -2,21 +2,24 @@
 
 import contextlib
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NoReturn
 
 import torch
 from torch import nn
 
 from shardwise.params.backward import Backward, Node
-from shardwise.params.bucket import Bucket, row_layout
+from shardwise.params.bucket import Bucket
 from shardwise.params.forward import Forward
 from shardwise.params.full import full_params
 from shardwise.params.gradients import Reducer
 from shardwise.params.members import Members
 from shardwise.params.nested import map_leaves
+from shardwise.params.rows import row_layout
 from shardwise.params.schedule import Schedule, Scheduled
-from shardwise.params.torch_private import in_backward
+from shardwise.params.stand_ins import StandIns, fetched
+from shardwise.params.torch_private import outside_transforms
+from shardwise.tensor.torch_private import in_backward
 
 _ATTRIBUTE = "_shardwise_units"
 
@@ -27,6 +30,7 @@ class _Call:
 
     scheduled: bool = False
     forward: Forward | None = None
+    stand_ins: list[StandIns] = field(default_factory=list)
 
 
 class Unit:
@@ -39,6 +43,10 @@ class Unit:
         self.reducer = None if bucket is None else Reducer(bucket)
         self.schedule = Schedule()
         self.inner: Sequence[Scheduled] = []
+        self.within: Sequence[Unit] = []  # those of the modules within this one
+        on_mesh = bucket is not None and bucket.options.grid is not None
+        self._stand_ins = StandIns(bucket, self._lend) if bucket and on_mesh else None
+        self._is_held = False
         self._cast = cast
         self._members = members
         self._calls: list[_Call] = []
@@ -54,17 +62,60 @@ class Unit:
             "Copy it before shard_module, or use full_state_dict."
         )
 
+    @property
+    def _is_in_use(self) -> bool:
+        return bool(self._calls or self._in_backward or self._is_held)
+
     def start(self) -> Forward | None:
         if self.bucket is None or self.reducer is None or self.bucket.summoned():
             return None
+        if self._is_held and not torch.is_grad_enabled():
+            return None
         full = full_params(self.bucket)
         return Forward(Backward(self.bucket, self.reducer, full, self._in_backward))
+
+    @contextlib.contextmanager
+    def held(self) -> Iterator[None]:
+        """Make the parameters whole for a method other than forward, which may call any layer."""
+        forward = None if self._is_held else self.start()
+        if forward is None:
+            yield
+            return
+        forward.state.bucket.install(forward, forward.lend())
+        self._is_held = True
+        try:
+            yield
+        finally:
+            self._is_held = False
+            forward.state.bucket.uninstall(forward)
 
     def _before(self, module: nn.Module, args: Any, kwargs: Any) -> Any:
         if torch.compiler.is_compiling():
             return torch.compiler.disable(self._before)(module, args, kwargs)
         call = _Call()
         self._calls.append(call)
+        with outside_transforms():
+            self._install_stand_ins(call)
+            self._install(call)
+        return None if self._cast is None else map_leaves(self._cast_input, (args, kwargs))
+
+    def _install_stand_ins(self, call: _Call) -> None:
+        for unit in self.within:
+            stand_ins = unit._stand_ins
+            if stand_ins is None or stand_ins.installed or unit._is_in_use:
+                continue
+            if unit.bucket is not None and not unit.bucket.summoned():
+                call.stand_ins.append(stand_ins)
+                stand_ins.install()
+
+    def _lend(self) -> list[torch.Tensor]:
+        with outside_transforms():
+            forward = self.start()
+            if forward is None:
+                raise RuntimeError("These parameters cannot be gathered inside summon_full_params.")
+            return forward.lend()
+
+    def _install(self, call: _Call) -> None:
         if not in_backward():
             self._members.check()
             self.schedule.enter()
@@ -79,9 +130,8 @@ class Unit:
 
         if call.forward is not None:
             call.forward.install(call)
-        elif self.bucket is not None and not self._in_backward:
+        elif self.bucket is not None and not (self._in_backward or self._is_held):
             self.bucket.install(call, _summoned_for_compute(self.bucket))
-        return None if self._cast is None else map_leaves(self._cast_input, (args, kwargs))
 
     def _after(self, module: nn.Module, args: Any, output: Any) -> Any:
         if torch.compiler.is_compiling():
@@ -90,6 +140,8 @@ class Unit:
             return None
         call = self._calls.pop()
         try:
+            if call.stand_ins:  # a module may return a weight itself
+                output = map_leaves(fetched, output)
             if self.bucket is not None:
                 self.bucket.uninstall(call)
                 if call.forward is not None:
@@ -99,6 +151,8 @@ class Unit:
                         self.schedule.expect_backward(self, call.forward)
             return output
         finally:
+            for stand_ins in call.stand_ins:
+                stand_ins.uninstall()
             if call.scheduled:
                 self.schedule.leave()
 
@@ -140,9 +194,15 @@ def no_sync(module: nn.Module) -> Iterator[None]:
 
 
 class _Summoned(Node):
+    """A summoned parameter, as forward is to see it."""
+
     @staticmethod
-    def forward(ctx: Any, parameter: torch.Tensor) -> torch.Tensor:
-        return parameter.detach()
+    def forward(ctx: Any, parameter: torch.Tensor, bucket: Bucket) -> torch.Tensor:
+        layout = row_layout(parameter)
+        gathered = layout.from_whole(parameter.detach())
+        return layout.for_compute(
+            gathered.to(bucket.options.device, bucket.compute_dtype).contiguous()
+        )
 
     @staticmethod
     def backward(ctx: Any, gradient: torch.Tensor) -> NoReturn:
@@ -153,12 +213,9 @@ class _Summoned(Node):
 
 
 def _summoned_for_compute(bucket: Bucket) -> list[torch.Tensor]:
-    if not all(
-        (layout := row_layout(p)).summoned and p.shape == layout.shape for p in bucket.parameters
-    ):
+    if not all(row_layout(p).summoned and row_layout(p).is_whole(p) for p in bucket.parameters):
         raise RuntimeError(
             "This module cannot run inside summon_full_params, as only some of its parameters "
             "are whole on this rank. Summon all of it, and with rank0_only=True run it on rank 0."
         )
-    device, dtype = bucket.options.device, bucket.compute_dtype
-    return [_Summoned.apply(parameter).to(device, dtype) for parameter in bucket.parameters]
+    return [_Summoned.apply(parameter, bucket) for parameter in bucket.parameters]

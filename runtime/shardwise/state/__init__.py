@@ -3,10 +3,10 @@
 from shardwise.state.checkpoint import load_sharded_state_dict, sharded_state_dict
 from shardwise.state.entries import team_of
 from shardwise.state.full import full_state_dict, load_full_state_dict
+from shardwise.state.hooks import watch_state_dict
 from shardwise.state.layout import Box, Layout, layout_of, set_layout
 from shardwise.state.loading import load
 from shardwise.state.saving import save
-from shardwise.state.stamps import stamp_shards
 
 __all__ = [
     "Box",
@@ -19,6 +19,6 @@ __all__ = [
     "save",
     "set_layout",
     "sharded_state_dict",
-    "stamp_shards",
     "team_of",
+    "watch_state_dict",
 ]

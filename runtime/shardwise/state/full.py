@@ -1,7 +1,6 @@
 """State dicts as the unsharded model would have them."""
 
 import copy
-import zlib
 from collections.abc import Mapping
 from typing import Any
 
@@ -88,16 +87,10 @@ def _only_rank0_has(state: object, team: comm.Team) -> bool:
 def _outline(state: Mapping[str, Any], entries: Mapping[str, Any]) -> list[str]:
     """What ranks must agree on. Each may have buffers of its own, such as batch statistics."""
     return [
-        f"{key} with checksum {_checksum(state[key]):08x}" if parts.is_sharded(entry) else key
+        f"{key} with checksum {comm.checksum(state[key]):08x}" if parts.is_sharded(entry) else key
         for key, entry in entries.items()
         if key in state
     ]
-
-
-def _checksum(tensor: torch.Tensor) -> int:
-    dense = tensor.detach().resolve_conj().resolve_neg().cpu().contiguous()
-    raw = dense.as_strided((dense.numel(),), (1,)).view(torch.uint8)
-    return zlib.crc32(raw.numpy().data)
 
 
 def _from_first(value: Any, entry: Any, team: comm.Team) -> Any:

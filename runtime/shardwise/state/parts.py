@@ -32,7 +32,7 @@ def part_of(owner: torch.Tensor, team: comm.Team) -> Part:
     if isinstance(owner, ShardedTensor):
         spec = pieces.spec_of(owner)
         part = Part(
-            spec.shape, Box(pieces.corner(spec), spec.local_shape()), pieces.is_first_holder(spec)
+            spec.shape, Box(spec.local_offsets(), spec.local_shape()), pieces.is_first_holder(spec)
         )
     elif layout is not None:
         part = Part(layout.shape, layout.box, layout.is_source)
@@ -96,10 +96,6 @@ def assemble(owner: torch.Tensor, *, keep: bool, rank0_only: bool) -> torch.Tens
     layout = layout_of(owner)
     if layout is not None and not isinstance(owner, ShardedTensor):
         return _assemble_boxes(owner.detach(), layout, rank0_only)
-    if isinstance(owner, ShardedTensor):
-        # Offloaded shards rest where the group may not be able to carry them.
-        device = comm.Team(pieces.spec_of(owner).grid.axes).device
-        owner = pieces.joined(pieces.piece_of(owner).to(device), pieces.spec_of(owner))
     whole = pieces.whole_of(owner).detach()
     return whole.to("cpu", copy=True) if keep else None
 

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from shardwise.state.layout import Box
+from shardwise.tensor import checkpointing
 
 
 class Piece(torch.Tensor):
@@ -71,18 +72,12 @@ class Piece(torch.Tensor):
         if self._held is None:
             index = metadata.MetadataIndex(fqn)
             return [planner.WriteItem(index, planner.WriteItemType.BYTE_IO)]
-        (chunk,) = self.__create_chunk_list__()
-        data = planner.TensorWriteData(chunk, metadata.TensorProperties(self.dtype), self.shape)
-        index = metadata.MetadataIndex(fqn, chunk.offsets)
-        return [planner.WriteItem(index, planner.WriteItemType.SHARD, tensor_data=data)]
+        return [checkpointing.write_item(fqn, self, *self.__create_chunk_list__())]
 
     def __create_chunk_list__(self) -> list[Any]:
-        from torch.distributed.checkpoint import metadata
-
-        if self._box is None:
-            return []
-        offsets, sizes = torch.Size(self._box.offsets), torch.Size(self._box.sizes)
-        return [metadata.ChunkStorageMetadata(offsets, sizes)]
+        return (
+            [] if self._box is None else [checkpointing.chunk(self._box.offsets, self._box.sizes)]
+        )
 
     def __get_tensor_shard__(self, index: Any) -> torch.Tensor | None:
         # Only a read of values, and not the write of a blank, names an offset.

@@ -1,11 +1,9 @@
 """Check a call's arguments so that a mistake on one rank is an error on all of the mesh."""
 
-import contextlib
 import zlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable
 from typing import Any
 
-import torch
 import torch.distributed as dist
 
 from shardwise import comm
@@ -20,40 +18,24 @@ def agreed_spec(grid: Grid, check: Callable[[], Spec], advice: str) -> Spec:
 
     When they do, which is nearly always, this costs one tiny all-reduce a mesh dimension.
     """
+    team = comm.Team(grid.axes)
     try:
         spec = check()
     except Exception:
-        _digests(_FAILED, grid)
-        with all_or_none(grid.axes):
+        team.bounds(_FAILED)
+        with team.all_or_none():
             raise
     summary = f"{spec.dtype} of shape {spec.shape} as {list(spec.placements)}"
-    least, most = _digests(zlib.crc32(summary.encode()), grid)
+    if spec.device.type == "meta":
+        summary += " on 'meta'"
+    least, most = team.bounds(zlib.crc32(summary.encode()))
     if least == _FAILED:
-        with all_or_none(grid.axes):
+        with team.all_or_none():
             pass
     if least != most:
         views = "; ".join(f"rank {rank} has {view}" for view, rank in _views(summary, grid))
         raise ValueError(f"Ranks disagree on the whole tensor: {views}. {advice}")
     return spec
-
-
-def _digests(digest: int, grid: Grid) -> tuple[int, int]:
-    """The least and the greatest over the mesh."""
-    bounds = torch.tensor([digest, -digest], device=comm.transport_device(grid.axes[0].group))
-    for axis in grid.axes:
-        dist.all_reduce(bounds, dist.ReduceOp.MIN, group=axis.group)
-    least, negated = bounds.tolist()
-    return least, -negated
-
-
-@contextlib.contextmanager
-def all_or_none(axes: Sequence[comm.Axis]) -> Iterator[None]:
-    """If the body raises on one rank, raise on all that `axes` lead to from there."""
-    # What one mesh dimension has spread along a row, the next spreads down the columns.
-    with contextlib.ExitStack() as stack:
-        for axis in axes:
-            stack.enter_context(comm.all_or_none(axis.group))
-        yield
 
 
 def _views(summary: str, grid: Grid) -> list[tuple[str, int]]:

@@ -78,6 +78,11 @@ def _start(
 def _communicate(
     kind: str, flat: torch.Tensor, send: list[int], receive: list[int], group: dist.ProcessGroup
 ) -> torch.Tensor:
+    if flat.is_meta:
+        return flat.new_empty(sum(receive))
+    if flat.is_cpu and (device := comm.transport_device(group)).type != "cpu":
+        # Offloaded parameters rest on the CPU, whose tensors NCCL cannot carry.
+        return _communicate(kind, flat.to(device), send, receive, group).cpu()
     # Some of the addends of a float16 sum may overflow where all of them would not.
     if flat.dtype not in _NATIVE or (flat.dtype == torch.float16 and kind.startswith("sum")):
         return _communicate_recoded(kind, flat, send, receive, group)

@@ -7,11 +7,11 @@ from typing import Any
 
 import torch
 
-from shardwise.tensor import execution, keys, rules
+from shardwise.tensor import batches, execution, keys, rules
 from shardwise.tensor.aliasing import note_write
 from shardwise.tensor.cache import PlanCache
 from shardwise.tensor.grid import Grid
-from shardwise.tensor.plan import OnPieces, OnWholes, Plan
+from shardwise.tensor.plan import OnPieces, OnWholes, Plan, Rewritten
 from shardwise.tensor.planner import make_plan
 from shardwise.tensor.torch_private import Op, not_compiled
 from shardwise.tensor.wrapper import Wrapper, wrap
@@ -55,10 +55,15 @@ def dispatch(
 
     if isinstance(plan, OnPieces) and plan.scales_partial and not all(map(_distributes, numbers)):
         plan = make_plan(op, args, kwargs, tensors, grid, keep_partial=False)
+    meets_plain = grid.has_batches and not all(isinstance(tensor, Wrapper) for tensor in tensors)
+    if meets_plain and not isinstance(plan, Rewritten):
+        if batches.adds_penalty(op, tensors):
+            return batches.add_penalty(op, args, kwargs)
+        batches.require_replicated(op, tensors, grid)
     _warn_once(plan, grid)
     if isinstance(plan, OnPieces):
         result = execution.on_pieces(cls, plan, args, kwargs, tensors)
-        if type(result) is cls and _is_simple(plan, args, tensors):
+        if type(result) is cls and not meets_plain and _is_simple(plan, args, tensors):
             plan.direct = result._spec
         return result
     if isinstance(plan, OnWholes):

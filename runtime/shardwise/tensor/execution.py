@@ -83,6 +83,15 @@ def _take_view(plan: OnPieces, base: Wrapper, args: Sequence[Any], kwargs: dict[
         try:
             result = plan.kernel(local, *args, **kwargs)
         except (RuntimeError, ValueError):
+            if (
+                local.numel()
+                and not torch_private.is_traced(local)
+                and not local.untyped_storage().nbytes()
+            ):
+                raise RuntimeError(
+                    "This ShardedTensor's memory was freed, as a sharded module's parameters are "
+                    "after its forward. Return what the loss needs from that forward."
+                ) from None
             # The whole tensor allows this view, so the piece lies in memory in another order.
             result = None
     if result is None:
@@ -167,7 +176,8 @@ def _store_wholes(plan: OnWholes, tensors: Tensors, wholes: Tensors) -> None:
     for n in plan.written:
         spec, whole = plan.operands[n], wholes[n]
         if plan.is_random:
-            _store(tensors[n], from_first_rank(whole, spec))
+            spare = not plan.reads_written
+            _store(tensors[n], from_first_rank(whole, spec, overwrite=spare))
         else:
             _store(tensors[n], move(whole, spec.but(placements=spec.replicated), spec.placements))
 

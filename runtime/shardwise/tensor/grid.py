@@ -15,12 +15,16 @@ _ATTRIBUTE = "_shardwise_grid"
 class Grid:
     """One for each mesh object: thread ranks share modules, and their meshes compare equal."""
 
-    def __init__(self, name: str, axes: tuple[Axis, ...], device_type: str) -> None:
+    def __init__(
+        self, name: str, axes: tuple[Axis, ...], device_type: str, *, has_batches: bool = False
+    ) -> None:
         self.name = name
         self.axes = axes
         self.device_type = device_type
         self.plans: PlanCache[Any] = PlanCache()
         self.warned: set[str] = set()
+        self.has_batches = has_batches  # ranks have plain tensors of their own: see `batches`
+        self._for_parameters: dict[str, Grid] = {}
 
     @classmethod
     def of(cls, mesh: DeviceMesh) -> "Grid":
@@ -35,6 +39,17 @@ class Grid:
             grid = _grid_of(mesh)
             setattr(mesh, _ATTRIBUTE, grid)
         return grid
+
+    def for_parameters(self, beside: "Grid | None") -> "Grid":
+        """Where a module's parameters lie, if each rank of this grid has its own batch.
+
+        The axes of tensor parallelism, `beside`, come first, so that ours cut the pieces of theirs.
+        """
+        name = self.name if beside is None else f"{beside.name} by {self.name}"
+        if name not in self._for_parameters:
+            axes = self.axes if beside is None else beside.axes + self.axes
+            self._for_parameters[name] = Grid(name, axes, self.device_type, has_batches=True)
+        return self._for_parameters[name]
 
     def __deepcopy__(self, memo: dict[int, object]) -> "Grid":
         return self

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 
 import torch
 
-from shardwise.comm import Axis
+from shardwise.comm import Axis, Team
 from shardwise.tensor import collectives
 from shardwise.tensor.placements import (
     PARTIAL,
@@ -17,6 +17,7 @@ from shardwise.tensor.placements import (
     chunk_lengths,
 )
 from shardwise.tensor.spec import Spec
+from shardwise.tensor.torch_private import is_traced
 
 
 def move(local: torch.Tensor, spec: Spec, target: Placements) -> torch.Tensor:
@@ -32,8 +33,17 @@ def move(local: torch.Tensor, spec: Spec, target: Placements) -> torch.Tensor:
     return local
 
 
-def from_first_rank(whole: torch.Tensor, spec: Spec) -> torch.Tensor:
-    """This rank's piece of the `whole` that the mesh's first rank passes, in new memory."""
+def from_first_rank(whole: torch.Tensor, spec: Spec, *, overwrite: bool = False) -> torch.Tensor:
+    """This rank's piece of the `whole` that the mesh's first rank passes, in new memory.
+
+    With `overwrite`, it may be a view of `whole`, which must have no gaps. That needs no memory.
+    """
+    team = Team(spec.grid.axes)
+    travels = not (
+        whole.is_meta or is_traced(whole) or (whole.is_cpu and team.device.type != "cpu")
+    )
+    if overwrite and travels:
+        return move(team.broadcast_(whole), spec.but(placements=spec.replicated), spec.placements)
     local = whole
     for axis, placement in zip(spec.grid.axes, spec.placements, strict=True):
         sends = axis.position == 0

@@ -3,14 +3,21 @@
 Unlike `from_local` and `to_local`, these check nothing and always share memory.
 """
 
+from typing import TypeVar
+
 import torch
 
-from shardwise.tensor import aliasing
+from shardwise.tensor import aliasing, torch_private
 from shardwise.tensor.moves import move
-from shardwise.tensor.placements import Shard, chunk_lengths
+from shardwise.tensor.placements import Shard
 from shardwise.tensor.sharded_tensor import ShardedTensor
 from shardwise.tensor.spec import Spec
 from shardwise.tensor.wrapper import wrap
+
+Sharded = TypeVar("Sharded", bound=ShardedTensor)
+
+# What makes a Python object one ShardedTensor and not another, and a parameter.
+_CONTENTS = ("_local", "_spec", "_writes", "_link", torch_private.PARAMETER_MARK)
 
 
 def spec_of(tensor: ShardedTensor) -> Spec:
@@ -29,7 +36,9 @@ def piece_under(tensor: torch.Tensor, spec: Spec) -> torch.Tensor:
     """
     if isinstance(tensor, ShardedTensor):
         if tensor._spec.grid.name == spec.grid.name:
-            return move(aliasing.read(tensor), tensor._spec, spec.placements)
+            piece = aliasing.read(tensor)
+            placed = tensor._spec.placements == spec.placements
+            return piece if placed else move(piece, tensor._spec, spec.placements)
         tensor = whole_of(tensor)
     return move(tensor, spec.but(placements=spec.replicated), spec.placements)
 
@@ -48,15 +57,11 @@ def joined(piece: torch.Tensor, spec: Spec) -> ShardedTensor:
     return wrap(ShardedTensor, piece, spec)
 
 
-def corner(spec: Spec) -> tuple[int, ...]:
-    """Where this rank's piece starts in each dimension of the whole tensor."""
-    offsets, shape = [0] * len(spec.shape), list(spec.shape)
-    for axis, placement in zip(spec.grid.axes, spec.placements, strict=True):
-        if isinstance(placement, Shard):
-            lengths = chunk_lengths(shape[placement.dim], axis.size)
-            offsets[placement.dim] += sum(lengths[: axis.position])
-            shape[placement.dim] = lengths[axis.position]
-    return tuple(offsets)
+def alias(tensor: ShardedTensor, cls: type[Sharded]) -> Sharded:
+    """An instance of `cls` that shares the tensor's values."""
+    other = wrap(cls, tensor._local, tensor._spec)
+    aliasing.become(other, tensor)
+    return other
 
 
 def is_first_holder(spec: Spec) -> bool:
@@ -65,3 +70,17 @@ def is_first_holder(spec: Spec) -> bool:
         isinstance(placement, Shard) or axis.position == 0
         for axis, placement in zip(spec.grid.axes, spec.placements, strict=True)
     )
+
+
+def swap(first: torch.Tensor, second: torch.Tensor) -> None:
+    """Make each of two plain or sharded tensors what the other was, gradient included.
+
+    Modules and optimisers hold a parameter by identity, and `.data` cannot change its class. Other
+    attributes and hooks stay with the object, and a graph keeps the tensor that it recorded.
+    """
+    tensors = (first, second)
+    contents = [{k: vars(t).pop(k) for k in _CONTENTS if k in vars(t)} for t in tensors]
+    first.__class__, second.__class__ = type(second), type(first)
+    torch_private.swap_implementations(first, second)
+    vars(first).update(contents[1])
+    vars(second).update(contents[0])

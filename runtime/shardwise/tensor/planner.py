@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
+from shardwise import comm
 from shardwise.tensor import rules, torch_private
-from shardwise.tensor.agreement import all_or_none
 from shardwise.tensor.grid import Grid
 from shardwise.tensor.placements import (
     PARTIAL,
@@ -46,7 +46,7 @@ def make_plan(
             answer = rules.consult(call)
             if isinstance(answer, Labels):
                 plan = _on_pieces(call, answer, keep_partial)
-                return Rewritten(_in_float32(call)) if _splits_float16_sum(plan) else plan
+                return Rewritten(_in_float32(call)) if _splits_rounded_sum(plan) else plan
         except RejectedError:
             # The real kernel raises the error that users know, and on whole tensors it raises on
             # every rank. Or else it was only the meta kernel that could not do it.
@@ -183,10 +183,10 @@ def _cost(call: Call, index: int, targets: list[Placement]) -> tuple[int, int]:
     return rewritten, sent
 
 
-def _splits_float16_sum(plan: OnPieces) -> bool:
-    """Whether the plan rounds to float16 each rank's share of a sum that torch takes in float32."""
+def _splits_rounded_sum(plan: OnPieces) -> bool:
+    """Whether the plan rounds each rank's share of a sum that torch takes in float32."""
     for output in plan.outputs:
-        if output is None or output.dtype != torch.float16:
+        if output is None or output.dtype not in _narrow_dtypes(output.grid):
             continue
         for index, placement in enumerate(output.placements):
             if placement == PARTIAL and any(isinstance(t[index], Shard) for t in plan.targets):
@@ -194,15 +194,23 @@ def _splits_float16_sum(plan: OnPieces) -> bool:
     return False
 
 
+def _narrow_dtypes(grid: Grid) -> tuple[torch.dtype, ...]:
+    """A share in float16 may overflow. One in bfloat16 only rounds, which suits activations.
+
+    But an optimiser that computes in it, as Muon does, must give the unsharded program's weights.
+    """
+    return (torch.float16, torch.bfloat16) if grid.has_batches else (torch.float16,)
+
+
 def _in_float32(call: Call) -> Kernel:
     """Compute the op in float32. The cast back takes the pending sum."""
-    op = call.op
+    op, narrow = call.op, _narrow_dtypes(call.specs[0].grid)
     dtypes = [None if result is None else result.dtype for result in call.results]
 
     def widened(value: Any) -> Any:
-        if isinstance(value, torch.Tensor) and value.dtype == torch.float16:
+        if isinstance(value, torch.Tensor) and value.dtype in narrow:
             return value.float()
-        return torch.float32 if value is torch.float16 else value
+        return torch.float32 if isinstance(value, torch.dtype) and value in narrow else value
 
     def run(*args: Any, **kwargs: Any) -> Any:
         wide = op(*map(widened, args), **{name: widened(value) for name, value in kwargs.items()})
@@ -225,7 +233,7 @@ def _raising_everywhere(kernel: Kernel, checked: Sequence[Placements], output: S
     def run(*args: Any, **kwargs: Any) -> Any:
         if any(isinstance(arg, torch.Tensor) and torch_private.is_traced(arg) for arg in args):
             return kernel(*args, **kwargs)
-        with all_or_none(axes):
+        with comm.Team(tuple(axes)).all_or_none():
             return kernel(*args, **kwargs)
 
     return run

@@ -6,7 +6,7 @@ from typing import Any, NoReturn
 import torch
 from torch.distributed.device_mesh import DeviceMesh
 
-from shardwise.tensor import aliasing, torch_private
+from shardwise.tensor import aliasing, checkpointing, torch_private
 from shardwise.tensor.agreement import agreed_spec
 from shardwise.tensor.dispatch import dispatch
 from shardwise.tensor.gradients import FromLocal, Redistribute, ToLocal
@@ -123,10 +123,31 @@ class ShardedTensor(Wrapper):
     numpy = apply_ = map_ = map2_ = share_memory_ = _refuse_raw_memory
 
     def __reduce_ex__(self, protocol: Any) -> NoReturn:
+        advice = "Save its full_tensor() or to_local()."
+        if self._spec.grid.has_batches:
+            advice = "Save the module with shardwise.save, or save its full_state_dict."
         raise TypeError(
-            "A ShardedTensor cannot be pickled, as it belongs to running ranks. "
-            "Save its full_tensor() or to_local()."
+            f"A ShardedTensor cannot be pickled, as it belongs to running ranks. {advice}"
         )
+
+    # These three are how torch.distributed.checkpoint saves and loads a tensor in pieces.
+
+    def __create_write_items__(self, name: str, value: object) -> list[Any]:
+        return [checkpointing.write_item(name, self, c) for c in self.__create_chunk_list__()]
+
+    def __create_chunk_list__(self) -> list[Any]:
+        if PARTIAL in self.placements or self._link is not None:
+            raise ValueError(
+                "A pending sum or a gathered view has no pieces of its own to save or load. "
+                "Use a copy that redistribute() has given Shard or Replicate placements."
+            )
+        # An empty piece may start where another rank's does, and would be taken for its replica.
+        if self.numel() and not self._local.numel():
+            return []
+        return [checkpointing.chunk(self._spec.local_offsets(), self._spec.local_shape())]
+
+    def __get_tensor_shard__(self, index: object) -> torch.Tensor:
+        return self._local
 
     # The rest is how torch.compile takes a tensor subclass apart and puts it together.
 
@@ -172,7 +193,7 @@ def distribute(
     advice = "Pass the same shape, dtype and placements on every rank."
     spec = agreed_spec(grid, lambda: _spread_spec(tensor, grid, placements), advice)
     whole = tensor.detach().resolve_conj().resolve_neg()
-    if grid.device_type not in ("cpu", whole.device.type):
+    if grid.device_type not in ("cpu", whole.device.type) and not whole.is_meta:
         whole = whole.to(grid.device_type)
     local = spec.laid_out(from_first_rank(whole, spec), copy=False)
     sharded = wrap(ShardedTensor, local, spec.but(device=local.device))
@@ -203,8 +224,6 @@ def _check_plain(tensor: object, function: str) -> None:
         raise TypeError(f"{function} got a {type(tensor).__name__}. Pass a torch.Tensor.")
     if tensor.layout != torch.strided:
         raise TypeError(f"{function} got a {tensor.layout} tensor. Call to_dense() on it first.")
-    if tensor.is_meta:
-        raise ValueError(f"{function} got a meta tensor, which has no values. Pass a real one.")
 
 
 def _spread_spec(tensor: torch.Tensor, grid: Grid, placements: Sequence[Placement]) -> Spec:

@@ -71,6 +71,16 @@ class Spec:
                 shape[placement.dim] = chunk_lengths(shape[placement.dim], axis.size)[axis.position]
         return tuple(shape)
 
+    def local_offsets(self) -> tuple[int, ...]:
+        """Where this rank's piece starts in each dimension of the whole tensor."""
+        offsets, shape = [0] * len(self.shape), list(self.shape)
+        for axis, placement in zip(self.grid.axes, self.placements, strict=True):
+            if isinstance(placement, Shard):
+                lengths = chunk_lengths(shape[placement.dim], axis.size)
+                offsets[placement.dim] += sum(lengths[: axis.position])
+                shape[placement.dim] = lengths[axis.position]
+        return tuple(offsets)
+
     @property
     def has_empty_piece(self) -> bool:
         """Whether some rank holds no element. The last one holds the fewest."""

@@ -22,6 +22,8 @@ Overloads = torch._ops.OpOverloadPacket
 make_wrapper = torch.Tensor._make_wrapper_subclass
 # Without it, every method pays for a `__torch_function__` that does nothing.
 NO_TORCH_FUNCTION: Any = torch._C._disabled_torch_function_impl
+# The attribute that makes an instance of a tensor subclass count as an `nn.Parameter`.
+PARAMETER_MARK = "_is_param"
 # Planning runs ops on meta tensors, which torch.compile must not record.
 untraced = _disable_current_modes
 # Torch asks this op before it lets a tensor's `.data` be set.
@@ -87,6 +89,11 @@ def version(tensor: torch.Tensor) -> int:
     return 0 if tensor.is_inference() else tensor._version
 
 
+def in_backward() -> bool:
+    """Whether autograd is running: the only sign that a forward is a checkpoint's second one."""
+    return torch._C._current_graph_task_id() != -1
+
+
 def mark_as_alias(view: torch.Tensor, base: torch.Tensor) -> None:
     """Share the wrappers' empty storage, by which torch tells that two tensors overlap."""
     torch._functionalize_unsafe_set(view, base)
@@ -119,3 +126,14 @@ def not_compiled(function: Function) -> Function:
     skip = eval_frame._FrameAction.SKIP
     eval_frame.set_code_exec_strategy(function.__code__, eval_frame._FrameExecStrategy(skip, skip))
     return function
+
+
+def swap_implementations(first: torch.Tensor, second: torch.Tensor) -> None:
+    """`torch.utils.swap_tensors` also swaps attributes, and refuses a tensor that a graph holds."""
+    torch._C._swap_tensor_impl(first, second)
+    for tensor in (first, second):
+        # Assigning the hooks registers them with the tensor's new implementation.
+        if tensor._backward_hooks is not None:
+            tensor._backward_hooks = tensor._backward_hooks
+        if tensor._post_accumulate_grad_hooks is not None:
+            tensor._post_accumulate_grad_hooks = tensor._post_accumulate_grad_hooks

@@ -9,7 +9,7 @@ from torch import nn
 
 import rankwise
 import shardwise as sw
-from suites.runtime.params.twins import STRATEGIES, Twins, mlp
+from suites.runtime.params.twins import STRATEGIES, Twins, forms, mlp
 
 pytestmark = pytest.mark.ranks(2, device="accelerator")
 
@@ -24,8 +24,8 @@ def build():
 def every_twins(rank_device):
     places = [{}, {"device": rank_device, "cpu_offload": True}]
     return (
-        Twins(build, ["0", "1"], strategy=strategy, **place)
-        for strategy, place in itertools.product(STRATEGIES, places)
+        Twins(build, ["0", "1"], strategy=strategy, **place, **form)
+        for strategy, place, form in itertools.product(STRATEGIES, places, forms())
     )
 
 
@@ -77,13 +77,14 @@ def test_clipping_uses_the_unsharded_norm(every_twins):
             twins.check()
 
 
-def test_a_penalty_on_the_shards_adds_to_what_no_sync_kept(world_size):
+@pytest.mark.parametrize("form", [0, 1], ids=["mesh", "plain"])
+def test_a_penalty_on_the_shards_adds_to_what_no_sync_kept(form):
     def build_with_zeros():
         model = mlp(4, 4, 1)  # the last layer has one row, so some shards are empty
         nn.init.zeros_(model[0][0].bias)
         return model
 
-    twins = Twins(build_with_zeros, ["0", "1"])
+    twins = Twins(build_with_zeros, ["0", "1"], **forms()[form])
     with sw.no_sync(twins.model):
         twins.backward()
     for model in (twins.model, twins.plain):
@@ -112,12 +113,13 @@ def test_a_backward_for_chosen_parameters_leaves_what_no_sync_kept(inside):
 
 
 def test_every_way_of_zeroing_discards_what_no_sync_kept():
-    for zero in (
+    zeros = (
         lambda model: torch.optim.SGD(model.parameters(), foreach=True).zero_grad(False),
         lambda model: [parameter.grad.data.zero_() for parameter in model.parameters()],
         lambda model: [parameter.grad.detach().zero_() for parameter in model.parameters()],
-    ):
-        twins = Twins(build, ["0", "1"])
+    )
+    for zero, form in itertools.product(zeros, forms()):
+        twins = Twins(build, ["0", "1"], **form)
         with sw.no_sync(twins.model):
             twins.backward()
         zero(twins.model)
@@ -126,8 +128,9 @@ def test_every_way_of_zeroing_discards_what_no_sync_kept():
         twins.check()
 
 
-def test_scaling_a_gradient_that_no_sync_kept_is_refused():
-    twins = Twins(build, ["0", "1"])
+@pytest.mark.parametrize("form", [0, 1], ids=["mesh", "plain"])
+def test_scaling_a_gradient_that_no_sync_kept_is_refused(form):
+    twins = Twins(build, ["0", "1"], **forms()[form])
     with sw.no_sync(twins.model):
         twins.backward()
     weight = twins.model[0][0].weight
@@ -136,4 +139,4 @@ def test_scaling_a_gradient_that_no_sync_kept_is_refused():
             grad.div_(2)
     twins.backward()
     twins.check()
-    assert type(weight.grad) is torch.Tensor
+    assert type(weight.grad) is (sw.ShardedTensor, torch.Tensor)[form]

@@ -75,7 +75,7 @@ def test_modules_that_cannot_be_sharded():
 This Sequential is sharded already. Call shard_module once on each module.
 This Sequential is sharded already, as part of a module around it. Shard inner modules first.
 A ModuleList has no forward, so nothing would gather its parameters. Shard the modules in it, or the one that calls them.
-weight has no values yet, as it is lazy or on 'meta'. Initialise it before sharding.
+weight has no values yet, as it is lazy or on 'meta'. Initialise it before sharding. With mesh=, it may stay on 'meta'.
 weight has no values yet, as it is lazy or on 'meta'. Initialise it before sharding.
 weight is tied to a parameter that was sharded in another way. Give both modules the same group, device and cpu_offload, and use 'no_shard' for both or neither.
 shard_module got a str. Pass a torch.nn.Module.""",

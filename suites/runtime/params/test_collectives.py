@@ -7,13 +7,16 @@ from torch.utils.checkpoint import checkpoint
 
 import rankwise
 import shardwise as sw
-from suites.runtime.params.twins import Twins, mlp
+from suites.runtime.params.twins import Twins, line, mlp
 
 pytestmark = pytest.mark.ranks(2, only=True, device="accelerator")
 
 
 def step(device, forward=lambda model, x: model(x), **options):
-    """Three units, of 20, 30 and 14 parameters. The second step must be like the first."""
+    """Three units, of 20, 30 and 14 parameters. The second step must be like the first.
+
+    Each rank's part ends with a tag of 32 elements.
+    """
     model = Twins(lambda: mlp(4, 4, 6, 2), ["0", "1", "2"], device=device, **options).model
     steps = []
     for _ in range(2):
@@ -28,15 +31,15 @@ def test_full_shard(rank_device):
     assert_expected_inline(
         step(rank_device),
         """\
-all_gather_into_tensor float32[10]
-all_gather_into_tensor float32[15]
-all_gather_into_tensor float32[7]
-all_gather_into_tensor float32[7]
-all_gather_into_tensor float32[15]
-reduce_scatter_tensor SUM float32[18]
-all_gather_into_tensor float32[10]
-reduce_scatter_tensor SUM float32[34]
-reduce_scatter_tensor SUM float32[24]""",
+all_gather_into_tensor float32[42]
+all_gather_into_tensor float32[47]
+all_gather_into_tensor float32[39]
+all_gather_into_tensor float32[39]
+all_gather_into_tensor float32[47]
+reduce_scatter_tensor SUM float32[82]
+all_gather_into_tensor float32[42]
+reduce_scatter_tensor SUM float32[98]
+reduce_scatter_tensor SUM float32[88]""",
     )
 
 
@@ -44,15 +47,15 @@ def test_full_shard_on_the_cpu():
     assert_expected_inline(
         step("cpu"),
         """\
-all_to_all_single float32[20]
-all_to_all_single float32[30]
-all_to_all_single float32[14]
-all_to_all_single float32[14]
-all_to_all_single float32[30]
-all_to_all_single float32[18]
-all_to_all_single float32[20]
-all_to_all_single float32[34]
-all_to_all_single float32[24]""",
+all_to_all_single float32[84]
+all_to_all_single float32[94]
+all_to_all_single float32[78]
+all_to_all_single float32[78]
+all_to_all_single float32[94]
+all_to_all_single float32[82]
+all_to_all_single float32[84]
+all_to_all_single float32[98]
+all_to_all_single float32[88]""",
     )
 
 
@@ -61,12 +64,12 @@ def test_shard_grad_op_in_mixed_precision(rank_device):
     assert_expected_inline(
         step(rank_device, strategy="shard_grad_op", **dtypes),
         """\
-all_gather_into_tensor bfloat16[10]
-all_gather_into_tensor bfloat16[15]
-all_gather_into_tensor bfloat16[7]
-reduce_scatter_tensor SUM float32[18]
-reduce_scatter_tensor SUM float32[34]
-reduce_scatter_tensor SUM float32[24]""",
+all_gather_into_tensor bfloat16[42]
+all_gather_into_tensor bfloat16[47]
+all_gather_into_tensor bfloat16[39]
+reduce_scatter_tensor SUM float32[82]
+reduce_scatter_tensor SUM float32[98]
+reduce_scatter_tensor SUM float32[88]""",
     )
 
 
@@ -74,10 +77,14 @@ def test_no_shard(rank_device):
     assert_expected_inline(
         step(rank_device, strategy="no_shard"),
         """\
-all_reduce SUM float32[16]
-all_reduce SUM float32[32]
-all_reduce SUM float32[22]""",
+all_reduce SUM float32[48]
+all_reduce SUM float32[64]
+all_reduce SUM float32[54]""",
     )
+
+
+def test_a_mesh_adds_no_collective(rank_device):
+    assert step(rank_device, mesh=line()) == step(rank_device)
 
 
 def test_offload_adds_no_collective(rank_device):

@@ -8,6 +8,7 @@ from torch import nn
 
 import rankwise
 import shardwise as sw
+from suites.runtime.params.twins import line
 
 # On `sim` bytes are exact, with no allocator's rounding and no library's workspace.
 pytestmark = pytest.mark.ranks(4, only=True, device="sim")
@@ -40,9 +41,10 @@ def peak():
     return units
 
 
+@pytest.mark.parametrize("on_mesh", [False, True])
 @pytest.mark.parametrize("offload", [False, True])
-def test_full_shard_holds_a_few_units_at_a_time(offload, rank_device):
-    model = build(rank_device, cpu_offload=offload)
+def test_full_shard_holds_a_few_units_at_a_time(offload, on_mesh, rank_device):
+    model = build(rank_device, cpu_offload=offload, mesh=line() if on_mesh else None)
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
     rest = 0 if offload else 2
     for _ in range(2):
@@ -95,3 +97,21 @@ def test_a_gradient_of_the_input_alone_frees_every_unit(rank_device):
     loss = model(x).sum()
     torch.autograd.grad(loss, x)
     assert current() <= 2 + ACTIVATIONS
+
+
+def test_a_model_built_on_meta_has_at_most_its_share_and_one_parameter(
+    rank_device, shared_tmp_path
+):
+    peak()
+    with torch.device("meta"):
+        model = nn.Sequential(*(nn.Linear(WIDTH, WIDTH) for _ in range(8)))
+    for module in (*model, model):
+        sw.shard_module(module, mesh=line(), device=rank_device)
+    assert peak() == 0
+    model.to_empty(device=rank_device)
+    assert current() == 2
+    for layer in model:
+        layer.reset_parameters()
+    sw.save(shared_tmp_path, model)
+    sw.load(shared_tmp_path, model)
+    assert peak() <= 2 + WIDTH * WIDTH * 4 / UNIT

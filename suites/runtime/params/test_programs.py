@@ -12,7 +12,7 @@ from torch.utils.checkpoint import checkpoint
 
 import rankwise
 import shardwise as sw
-from suites.runtime.params.twins import STRATEGIES, Twins
+from suites.runtime.params.twins import STRATEGIES, Twins, line
 
 EACH = 5  # programs at each rank count
 
@@ -33,6 +33,7 @@ class Program:
     width: int
     layers: list[Layer]
     order: list[int]  # layers may run twice, or never
+    on_mesh: bool
     strategy: str
     offload: bool
     on_device: bool
@@ -98,6 +99,7 @@ def check(program, device):
         units,
         width=program.width,
         loss=lambda model, x, rank: model(x, rank).sin().mean(),
+        mesh=line() if program.on_mesh else None,
         strategy=program.strategy,
         cpu_offload=program.offload,
         device=device if program.on_device else "cpu",

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import shardwise as sw
-from suites.runtime.params.twins import STRATEGIES, Twins, mlp, my_rows
+from suites.runtime.params.twins import STRATEGIES, Twins, forms, local, mlp, my_rows
 
 pytestmark = pytest.mark.ranks(2, device="accelerator")
 
@@ -15,6 +15,11 @@ EVERY = [
     dict(zip(NAMES, flags, strict=True)) for flags in itertools.product([True, False], repeat=5)
 ]
 VALID = [options for options in EVERY if not (options["writeback"] and options["rank0_only"])]
+
+
+@pytest.fixture(params=[0, 1], ids=["mesh", "plain"])
+def form(request):
+    return forms()[request.param]
 
 
 def build():
@@ -26,7 +31,12 @@ def build():
 @pytest.mark.parametrize("offload", [False, True])
 @pytest.mark.parametrize("strategy", STRATEGIES)
 def test_every_combination(strategy, offload, rank, rank_device):
-    twins = Twins(build, ["0"], strategy=strategy, cpu_offload=offload, device=rank_device)
+    for form in forms():
+        options = {"strategy": strategy, "cpu_offload": offload, "device": rank_device, **form}
+        check_every_combination(Twins(build, ["0"], **options), rank, rank_device)
+
+
+def check_every_combination(twins, rank, rank_device):
     twins.backward()
     resting = next(twins.model.parameters()).device
     for options in VALID:
@@ -37,7 +47,7 @@ def test_every_combination(strategy, offload, rank, rank_device):
                 if covered and (rank == 0 or not options["rank0_only"]):
                     check_and_negate(ours, theirs, options, rank_device)
                 else:
-                    torch.testing.assert_close(ours.cpu(), my_rows(theirs, strategy))
+                    torch.testing.assert_close(local(ours).cpu(), my_rows(theirs, twins.strategy))
         assert {parameter.device for parameter in twins.model.parameters()} == {resting}
         twins.check()
     twins.train(1)
@@ -67,8 +77,8 @@ def test_the_module_is_usable_after_an_exception(rank_device):
     twins.train(1)
 
 
-def test_a_layer_within_a_unit_can_be_summoned():
-    twins = Twins(build)
+def test_a_layer_within_a_unit_can_be_summoned(form):
+    twins = Twins(build, **form)
     with sw.summon_full_params(twins.model[0]):
         torch.testing.assert_close(twins.model[0].state_dict(), twins.plain[0].state_dict())
         with pytest.raises(RuntimeError, match="only some of its parameters are whole"):
@@ -76,8 +86,8 @@ def test_a_layer_within_a_unit_can_be_summoned():
     twins.train()
 
 
-def test_forward_works_inside_and_backward_is_refused(rank, rank_device):
-    twins = Twins(build, ["0"], device=rank_device)
+def test_forward_works_inside_and_backward_is_refused(form, rank, rank_device):
+    twins = Twins(build, ["0"], device=rank_device, **form)
     x = twins.batch(rank)
     for options in VALID:
         with sw.summon_full_params(twins.model, **options):
@@ -90,15 +100,15 @@ def test_forward_works_inside_and_backward_is_refused(rank, rank_device):
 
 
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
-def test_summoning_with_autograd_off(mode, rank):
-    twins = Twins(build, ["0"])
+def test_summoning_with_autograd_off(form, mode, rank):
+    twins = Twins(build, ["0"], **form)
     twins.backward()
     with mode(), sw.summon_full_params(twins.model, with_grads=True):
         torch.testing.assert_close(twins.model(twins.batch(rank)), twins.plain(twins.batch(rank)))
     twins.train()
 
 
-def test_summoning_between_forward_and_backward():
+def test_summoning_between_forward_and_backward(form):
     def loss(model, x, rank):
         output = model(x)
         with sw.summon_full_params(model):
@@ -106,4 +116,4 @@ def test_summoning_between_forward_and_backward():
         return output.sum()
 
     for strategy in STRATEGIES:
-        Twins(build, ["0"], loss=loss, strategy=strategy).train()
+        Twins(build, ["0"], loss=loss, strategy=strategy, **form).train()

@@ -3,6 +3,7 @@
 import collections
 import dataclasses
 import functools
+import itertools
 
 import pytest
 import torch
@@ -12,7 +13,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.utils.checkpoint import checkpoint
 
 import shardwise as sw
-from suites.runtime.params.twins import STRATEGIES, Twins, mlp, my_rows
+from suites.runtime.params.twins import STRATEGIES, Twins, forms, local, mlp, my_rows
 
 pytestmark = pytest.mark.ranks(2)
 
@@ -31,9 +32,9 @@ class Net(nn.Module):
 
 
 def each_strategy(build, units=(), **options):
-    for strategy in STRATEGIES:
-        print(strategy)
-        yield Twins(build, units, strategy=strategy, **options)
+    for form, strategy in itertools.product(forms(), STRATEGIES):
+        print(strategy, form)
+        yield Twins(build, units, strategy=strategy, **form, **options)
 
 
 def train(build, units=(), **options):
@@ -64,14 +65,15 @@ def test_ranks_start_from_rank_0s_values(rank):
     torch.testing.assert_close(state, build(0).state_dict(), rtol=0, atol=0)
 
 
-def test_a_model_that_ran_and_got_an_optimiser_before_sharding():
+@pytest.mark.parametrize("form", [0, 1], ids=["mesh", "plain"])
+def test_a_model_that_ran_and_got_an_optimiser_before_sharding(form):
     torch.manual_seed(0)
     model, x = square(), torch.ones(4)
     optimizer = torch.optim.SGD(model.parameters(), lr=1)
     earlier = model(x).sum()
     earlier.backward()
     expected = {name: (p - p.grad).detach() for name, p in model.named_parameters()}
-    sw.shard_module(model)(x).sum().backward()
+    sw.shard_module(model, **forms()[form])(x).sum().backward()
     optimizer.step()
     torch.testing.assert_close(sw.full_state_dict(model), expected)
 
@@ -287,6 +289,31 @@ def test_a_gradient_penalty():
     train(square, ["0", "1"], loss=penalty)
 
 
+def test_transforms_of_torch_func_with_respect_to_inputs():
+    def penalty(model, x, rank):
+        slope = torch.func.vmap(torch.func.grad(lambda row: model(row).sum()))(x)
+        return slope.square().mean()
+
+    train(square, ["0"], loss=penalty)
+
+
+def test_generate_may_call_the_module_or_only_its_layers():
+    class Generating(Net):
+        generation_config = None
+
+        @torch.no_grad()
+        def generate(self, x):
+            return self.a(self(self.own(x)))
+
+    def build():
+        return Generating(lambda s, x: s.own(s.a(x)), own=square(), a=square())
+
+    for twins in each_strategy(build, ["a"]):
+        x = twins.batch(0)
+        torch.testing.assert_close(twins.model.generate(x), twins.plain.generate(x))
+        twins.train(1)
+
+
 def test_autograd_grad_gives_shards_and_leaves_grad_alone():
     twins = Twins(square, ["0", "1"])
     x = twins.batch(0)
@@ -340,7 +367,7 @@ def test_mixed_precision_is_the_cast_model_with_float32_shards(dtype, world_size
                 # Each rank's term and each partial sum is rounded once, in the dtype of the sum.
                 info = torch.finfo(reduce_dtype or dtype)
                 bound = info.eps * (grads.abs().sum(-1) + world_size * info.smallest_normal)
-                assert ((shard.grad.cpu() - grads.mean(-1)).abs() <= bound).all()
+                assert ((local(shard.grad).cpu() - grads.mean(-1)).abs() <= bound).all()
 
 
 @pytest.mark.ranks(3)
@@ -363,9 +390,10 @@ def test_a_subgroup_trains_by_itself(rank, world_size):
 
 @pytest.mark.ranks(1)
 def test_a_compiled_model():
-    twins = Twins(square, ["0", "1"])
-    twins.model.compile(backend="aot_eager")
-    twins.train()
+    for form in forms():
+        twins = Twins(square, ["0", "1"], **form)
+        twins.model.compile(backend="aot_eager")
+        twins.train()
 
 
 class Fails(torch.autograd.Function):

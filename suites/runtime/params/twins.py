@@ -6,10 +6,27 @@ import itertools
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
 
 import shardwise as sw
 
 STRATEGIES = ["full_shard", "shard_grad_op", "no_shard"]
+
+
+def line():
+    """A mesh of all ranks."""
+    return init_device_mesh("cpu", (dist.get_world_size(),))
+
+
+def forms():
+    """The arguments of `shard_module` with a mesh, and without."""
+    return [{"mesh": line()}, {}]
+
+
+def local(tensor):
+    """This rank's values of a parameter or gradient, in either form."""
+    tensor = tensor.detach()
+    return tensor.to_local() if isinstance(tensor, sw.ShardedTensor) else tensor
 
 
 def mlp(*widths):
@@ -21,13 +38,16 @@ def squares(model, inputs, rank):
     return model(inputs).square().mean()
 
 
-def my_rows(whole, strategy="full_shard"):
+def my_rows(whole, strategy="full_shard", mesh=None):
     """This rank's shard, by `torch.chunk`."""
     if strategy == "no_shard":
         return whole
+    position, ranks = dist.get_rank(), dist.get_world_size()
+    if mesh is not None:
+        position, ranks = mesh.get_coordinate()[-1], mesh.shape[-1]
     whole = torch.atleast_1d(whole)
-    chunks = whole.chunk(dist.get_world_size())
-    return chunks[dist.get_rank()] if dist.get_rank() < len(chunks) else whole[:0]
+    chunks = whole.chunk(ranks)
+    return chunks[position] if position < len(chunks) else whole[:0]
 
 
 class Twins:
@@ -39,6 +59,7 @@ class Twins:
         self.model = copy.deepcopy(self.plain)
         self.strategy = options.get("strategy", "full_shard")
         self.device = options.get("device", "cpu")
+        self.mesh = options.get("mesh")
         self.width, self.loss, self.batches = width, loss, 0
         for name in (*units, ""):
             sw.shard_module(self.model.get_submodule(name), **options)
@@ -66,7 +87,7 @@ class Twins:
     def check(self):
         """Shards and their gradients are those of the unsharded model."""
         for name, shard, whole in self.pairs():
-            assert type(shard) is nn.Parameter
+            assert isinstance(shard, nn.Parameter)
             self._compare(name, shard, whole)
             assert (shard.grad is None) == (whole.grad is None), name
             if whole.grad is not None:
@@ -87,5 +108,12 @@ class Twins:
         self.check()
 
     def _compare(self, label, shard, whole):
-        expected = my_rows(whole.detach(), self.strategy)
-        torch.testing.assert_close(shard.detach().cpu(), expected, msg=lambda m: f"{label}: {m}")
+        assert isinstance(shard, sw.ShardedTensor) == (self.mesh is not None), label
+        expected = whole.detach()
+        if self.mesh is None:
+            expected = my_rows(expected, self.strategy)
+        else:
+            assert shard.shape == whole.shape, label
+            if whole.dim():
+                expected = my_rows(expected, self.strategy, self.mesh)
+        torch.testing.assert_close(local(shard).cpu(), expected, msg=lambda m: f"{label}: {m}")

@@ -66,7 +66,6 @@ def test_bad_tensors_and_meshes():
         lambda: sw.distribute(whole, 2, ROWS),
         lambda: sw.distribute(x, mesh, ROWS),
         lambda: sw.distribute([1, 2], mesh, ROWS),
-        lambda: sw.distribute(whole.to("meta"), mesh, ROWS),
         lambda: sw.distribute(whole.clone().requires_grad_() * 2, mesh, ROWS),
         lambda: sw.ShardedTensor.from_local(whole, mesh, ROWS, shape=(6,)),
         lambda: sw.ShardedTensor(whole),
@@ -78,7 +77,6 @@ ValueError: aten.add_.Tensor got tensors on different meshes: DeviceMesh('cpu', 
 TypeError: Got 2 for the mesh. Pass a DeviceMesh, such as torch.distributed.init_device_mesh("cpu", (world_size,)).
 TypeError: distribute got a ShardedTensor. To move one, use its redistribute().
 TypeError: distribute got a list. Pass a torch.Tensor.
-ValueError: distribute got a meta tensor, which has no values. Pass a real one.
 ValueError: distribute makes a new leaf, so no gradient would reach the ops that computed this tensor. Pass tensor.detach(), or keep the graph with ShardedTensor.from_local.
 ValueError: Got shape=(6,) for a piece of shape (3, 2). Pass the whole tensor's 2 lengths.
 TypeError: Make a ShardedTensor with distribute() or ShardedTensor.from_local().""",

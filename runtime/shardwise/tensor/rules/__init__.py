@@ -12,16 +12,18 @@ from shardwise.tensor.rules import (
     matmuls,
     optimisers,
     reductions,
+    scaling,
     views,
 )
 from shardwise.tensor.rules.call import Call
 from shardwise.tensor.rules.rule import Answer, Rewrite, Rule
 from shardwise.tensor.torch_private import Op
 
+_MODULES = (elementwise, factories, layers, matmuls, optimisers, reductions, scaling, views)
 _RULES = MappingProxyType(
     {
         op: rule
-        for module in (elementwise, factories, layers, matmuls, optimisers, reductions, views)
+        for module in _MODULES
         for rule in vars(module).values()
         if isinstance(rule, Rule)
         for op in rule.ops

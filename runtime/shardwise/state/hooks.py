@@ -1,9 +1,10 @@
-"""Keep `load_state_dict` from taking another rank's shard, which has the shape of this rank's.
+"""Keep a module's own `state_dict` and `load_state_dict` from passing shards off as wholes.
 
-`state_dict` notes on each plain shard which part of the whole it is. The note is an attribute of
-the tensor, so it survives `torch.save`, deep copies and changes of key.
+Another rank's plain shard has the shape of this rank's. So `state_dict` stamps each with the part
+of the whole that it is, in an attribute, which survives `torch.save` and changes of key.
 """
 
+import inspect
 from collections.abc import Iterator
 from typing import Any
 
@@ -19,10 +20,33 @@ _ATTRIBUTE = "_shardwise_part"
 Stamp = tuple[tuple[int, ...], tuple[int, ...]]
 
 
-def stamp_shards(module: nn.Module) -> None:
-    """Do this for the plain shards in `module`, and in the modules within it."""
+def watch_state_dict(module: nn.Module) -> None:
+    """Cover the shards in `module`, and in the modules within it."""
+    module.register_state_dict_post_hook(_refuse_save_pretrained)
     module.register_state_dict_post_hook(_stamp)
     module.register_load_state_dict_pre_hook(_check)
+
+
+def _refuse_save_pretrained(
+    module: nn.Module, state: dict[str, Any], prefix: str, metadata: object
+) -> None:
+    """Hugging Face's models write the first rank's state dict, whatever it holds."""
+    frame = inspect.currentframe()
+    while frame is not None and frame.f_code.co_name != "save_pretrained":
+        frame = frame.f_back
+    if frame is None:
+        return
+    # A model of PEFT's writes only its adapters.
+    adapters = getattr(frame.f_locals.get("self"), "peft_config", None)
+    for name, parameter in module.named_parameters():
+        layout = layout_of(parameter)
+        if layout is None or (adapters and not set(adapters) & set(name.split("."))):
+            continue
+        if isinstance(parameter, ShardedTensor) or (layout.cut_dims and not layout.summoned):
+            raise RuntimeError(
+                f"save_pretrained would write one rank's shard of {prefix}{name}. Call it inside "
+                "summon_full_params, or pass it state_dict=shardwise.full_state_dict(model)."
+            )
 
 
 def _stamp(module: nn.Module, state: dict[str, Any], prefix: str, metadata: object) -> None:
