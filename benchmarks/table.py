@@ -15,6 +15,7 @@ class Row:
     ours: list[float]
     theirs: list[float]
     extra_seconds: bool = False  # the target bounds the difference instead of the ratio
+    amount: Callable[[float], str] | None = None  # shows one value, if it is not a time
 
     def cells(self) -> list[str]:
         pairs = zip(self.ours, self.theirs, strict=True)
@@ -27,8 +28,8 @@ class Row:
         return [
             self.work,
             self.peer,
-            duration(statistics.median(self.ours)),
-            duration(statistics.median(self.theirs)),
+            (self.amount or duration)(statistics.median(self.ours)),
+            (self.amount or duration)(statistics.median(self.theirs)),
             f"{show(score)} ({show(min(scores))} to {show(max(scores))})",
             target,
         ]

@@ -1,10 +1,12 @@
-"""Fine-tune distilgpt2 with sharded parameters, save it, and resume at another rank count.
+"""Fine-tune distilgpt2 with hybrid sharding, save it, and resume at another rank count.
 
     pip install transformers
-    torchrun --nproc-per-node=2 examples/finetune_gpt2.py --compare --save step3
+    torchrun --nproc-per-node=4 examples/finetune_gpt2.py --compare --save step3
     torchrun --nproc-per-node=3 examples/finetune_gpt2.py --compare --resume step3
 
-With --compare, rank 0 also trains the unsharded model from the start, and fails if a loss differs.
+The model is built on 'meta', so no rank ever holds all of it. Four ranks make two replicas of two
+shards each. With --compare, rank 0 then trains the unsharded model from the start, and fails if a
+loss differs.
 """
 
 import argparse
@@ -13,8 +15,9 @@ from pathlib import Path
 
 import torch
 import torch.distributed as dist
-import torch.distributed.checkpoint as dcp
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from huggingface_hub import hf_hub_download
+from torch.distributed.device_mesh import init_device_mesh
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 import shardwise as sw
 
@@ -25,13 +28,19 @@ rows of every weight. Just before a layer runs, the ranks gather its rows, and j
 them go. The backward pass gathers them once more, and then the gradients are averaged and cut up in
 the same way. The optimiser never sees a whole weight, and it does not need to. If all of this is
 done with care, the losses are those of the model that was never cut up at all."""
+# Ranks draw their own dropout masks, so only a run without dropout can be compared.
+NO_DROPOUT = {"attn_pdrop": 0.0, "embd_pdrop": 0.0, "resid_pdrop": 0.0}
 
 
-def load_model():
-    # Ranks draw their own dropout masks, so only a run without dropout can be compared.
-    return AutoModelForCausalLM.from_pretrained(
-        MODEL, dtype=torch.float32, attn_pdrop=0.0, embd_pdrop=0.0, resid_pdrop=0.0
-    ).train()
+def sharded_model(mesh, device):
+    """This rank's share of the model, with no values yet."""
+    config = AutoConfig.from_pretrained(MODEL, **NO_DROPOUT)
+    with torch.device("meta"):
+        model = AutoModelForCausalLM.from_config(config, dtype=torch.float32)
+    for block in model.transformer.h:
+        sw.shard_module(block, mesh=mesh)
+    sw.shard_module(model, mesh=mesh)  # the rest, with the tied embedding and head
+    return model.to_empty(device=device).train()
 
 
 def make_optimizer(model):
@@ -45,10 +54,10 @@ def batch_for(step, tokens):
     return windows[torch.randint(len(windows), (BATCH,), generator=generator)]
 
 
-def train_step(model, optimizer, batch, clip):
+def train_step(model, optimizer, batch):
     loss = model(input_ids=batch, labels=batch, use_cache=False).loss
     loss.backward()
-    clip()
+    torch.nn.utils.clip_grad_norm_(model.parameters(), MAX_NORM)
     optimizer.step()
     optimizer.zero_grad()
     return loss.detach()
@@ -57,58 +66,63 @@ def train_step(model, optimizer, batch, clip):
 def train_sharded(arguments, tokens):
     """Return the loss of each step that was taken, by its number."""
     rank, ranks = dist.get_rank(), dist.get_world_size()
-    model = load_model()
-    for block in model.transformer.h:
-        sw.shard_module(block, device=tokens.device)
-    sw.shard_module(model, device=tokens.device)  # the rest, with the tied embedding and head
+    shape = (arguments.replicas, ranks // arguments.replicas)
+    model = sharded_model(init_device_mesh(tokens.device.type, shape), tokens.device)
     optimizer = make_optimizer(model)
 
     first = 0
     if arguments.resume:
-        state = {"train": sw.sharded_state_dict(model, optimizer), "step": 0}
-        dcp.load(state, checkpoint_id=arguments.resume)
-        sw.load_sharded_state_dict(model, state["train"], optimizer)
-        first = state.pop("step")
-        del state
+        sw.load(arguments.resume, model, optimizer)
+        first = max((int(state["step"]) for state in optimizer.state.values()), default=0)
+    else:
+        # Hugging Face's file leaves out the head, which is tied, and has masks that we do not.
+        missing, _ = sw.load(hf_hub_download(MODEL, "model.safetensors"), model, strict=False)
+        assert not missing, missing
 
     losses = {}
     for step in range(first, first + arguments.steps):
         batch = batch_for(step, tokens).chunk(ranks)[rank]
-        loss = train_step(model, optimizer, batch, lambda: sw.clip_grad_norm_(model, MAX_NORM))
+        loss = train_step(model, optimizer, batch)
         dist.all_reduce(loss)
         losses[step] = loss.item() / ranks
         if rank == 0:
-            print(f"step {step}: loss {losses[step]:.6f} on {ranks} ranks", flush=True)
+            print(
+                f"step {step}: loss {losses[step]:.6f} on {shape[0]} x {shape[1]} ranks", flush=True
+            )
 
     if arguments.save:
-        state = {"train": sw.sharded_state_dict(model, optimizer), "step": first + arguments.steps}
-        dcp.save(state, checkpoint_id=arguments.save)
+        sw.save(arguments.save, model, optimizer)
     return losses
 
 
 def compare(losses, tokens):
-    model = load_model().to(tokens.device)
-    optimizer = make_optimizer(model)
-
-    def clip():
-        torch.nn.utils.clip_grad_norm_(model.parameters(), MAX_NORM)
-
+    model = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32, **NO_DROPOUT)
+    optimizer = make_optimizer(model.to(tokens.device).train())
     for step in range(max(losses, default=-1) + 1):
-        loss = train_step(model, optimizer, batch_for(step, tokens), clip)
+        loss = train_step(model, optimizer, batch_for(step, tokens))
         if step in losses:
             print(f"step {step}: loss {loss:.6f} unsharded", flush=True)
             torch.testing.assert_close(loss.new_tensor(losses[step]), loss)
 
 
 def main():
+    ranks = int(os.environ.get("WORLD_SIZE", 1))
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--save", type=Path, help="a folder to save a checkpoint in")
     parser.add_argument("--resume", type=Path, help="a folder to start from")
     parser.add_argument("--steps", type=int, default=3)
+    parser.add_argument(
+        "--replicas",
+        type=int,
+        default=2 if ranks >= 4 else 1,
+        help="how many copies of the sharded model there are: by default 2, from 4 ranks up",
+    )
     parser.add_argument("--compare", action="store_true", help="check against the unsharded model")
     arguments = parser.parse_args()
-    if BATCH % int(os.environ.get("WORLD_SIZE", 1)):
+    if BATCH % ranks:
         parser.error(f"the batch of {BATCH} must divide evenly: use 1, 2, 3, 4, 6 or 12 ranks")
+    if arguments.replicas < 1 or ranks % arguments.replicas:
+        parser.error(f"--replicas must divide the {ranks} ranks")
 
     device = torch.device("cpu")
     if torch.cuda.device_count() >= int(os.environ.get("LOCAL_WORLD_SIZE", 1)):
