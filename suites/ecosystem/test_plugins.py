@@ -40,9 +40,11 @@ def drawn_in(result):
     return re.search(r"drew \[\(.*", result.text)[0]
 
 
-def test_the_command_replays_the_draws_of_pytest_randomly_whatever_the_split(tmp_path):
+@pytest.mark.parametrize("start", ["fork", "spawn"])
+def test_the_command_replays_the_draws_of_pytest_randomly_whatever_the_split(tmp_path, start):
     (tmp_path / "test_it.py").write_text(DRAWS)
-    session = run_pytest(tmp_path, "--splits", "2", "--group=2")
+    options = ["--rank-backend=gloo", f"--rank-start={start}"]
+    session = run_pytest(tmp_path, *options, "--splits", "2", "--group=1")
     ((name, result),) = session.results.items()
     again = paste(tmp_path, result.properties["rank_reproduce"])
     assert drawn_in(again[name]) == drawn_in(result)

@@ -21,7 +21,7 @@ def daily(tmp_path_factory):
 
 
 def test_each_test_ends_as_its_name_says(daily):
-    assert len(daily.results) == 21, daily.output
+    assert len(daily.results) == 23, daily.output
     assert daily.outcomes == {name: promised(name) for name in daily.results}, daily.output
 
 

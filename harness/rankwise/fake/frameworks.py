@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from rankwise.fake.scheduler import DRIVER
+from rankwise.patching import patch
 
 
 class _Place(NamedTuple):
@@ -46,7 +47,7 @@ class Frameworks:
             value = self._saved.get((place, rank), _ABSENT)
             if value is _ABSENT:
                 value = place.fresh(0 if rank == DRIVER else rank)
-            setattr(holder, place.attribute, value)
+            patch(holder, place.attribute, value, reason="each thread rank has its own")
 
 
 def _loaded() -> list[tuple[_Place, object]]:

@@ -17,18 +17,22 @@ _PLAN_ID = re.compile(rf"[\[-]({'|'.join(map(re.escape, BACKENDS))})-([1-9]\d*)r
 
 
 class NamedId(NamedTuple):
-    """One item's id. It holds only builtins, as a clean interpreter is sent it."""
+    """One item's id."""
 
     file: str  # a full path, the start of a node id, or empty for any file
     name: str  # all that follows the file
-    backend_name: str
+    backend: Backend
     size: int
 
-    @property
-    def backend(self) -> Backend:
-        return BACKENDS[self.backend_name]
+
+class _Request(NamedTuple):
+    """What the session was started with."""
+
+    arguments: tuple[str, ...]
+    last_failed: bool
 
 
+_REQUEST = pytest.StashKey[_Request]()
 _KEY = pytest.StashKey[dict[str, list[NamedId]]]()  # by the name without its brackets
 
 
@@ -44,39 +48,36 @@ def is_named(item: pytest.Item) -> bool:
     return any(each.name == name for each in of_test(item.config, item.path, item.nodeid))
 
 
-def of_session(config: pytest.Config) -> list[NamedId]:
-    return [each for named in _by_test(config).values() for each in named]
-
-
-def set_for_session(config: pytest.Config, ids: list[NamedId]) -> None:
-    by_test: dict[str, list[NamedId]] = {}
-    for each in ids:
-        by_test.setdefault(each.name.partition("[")[0], []).append(each)
-    config.stash[_KEY] = by_test
+def note_request(config: pytest.Config) -> _Request:
+    """A clean interpreter calls this early, as it goes on to change both."""
+    last_failed = config.getoption("lf", False) or config.getoption("failedfirst", False)
+    return config.stash.setdefault(_REQUEST, _Request(tuple(map(str, config.args)), last_failed))
 
 
 def _by_test(config: pytest.Config) -> dict[str, list[NamedId]]:
-    if _KEY not in config.stash:
-        chosen = config.stash[options.KEY]
-        if chosen.attach:  # the size is torchrun's, and only rank 0 has the session's cache
-            ids = [each for each in _arguments(config) if (each.size,) == chosen.sizes]
-        else:
-            ids = [*_arguments(config), *_last_failures(config)]
-        set_for_session(config, ids)
-    return config.stash[_KEY]
+    if _KEY in config.stash:
+        return config.stash[_KEY]
+    request, chosen = note_request(config), config.stash[options.KEY]
+    ids = list(_arguments(config, request.arguments))
+    if chosen.attach:  # the size is torchrun's, and only rank 0 has the session's cache
+        ids = [each for each in ids if (each.size,) == chosen.sizes]
+    elif request.last_failed:
+        ids += _last_failures(config)
+    by_test = config.stash.setdefault(_KEY, {})
+    for each in ids:
+        by_test.setdefault(each.name.partition("[")[0], []).append(each)
+    return by_test
 
 
-def _arguments(config: pytest.Config) -> Iterator[NamedId]:
-    for argument in config.args:
-        file, _, name = str(argument).partition("::")
+def _arguments(config: pytest.Config, arguments: tuple[str, ...]) -> Iterator[NamedId]:
+    for argument in arguments:
+        file, _, name = argument.partition("::")
         path = os.path.abspath(config.invocation_params.dir / file)
         yield from _parse(path if os.path.exists(path) else "", name)  # --pyargs names a module
 
 
 def _last_failures(config: pytest.Config) -> Iterator[NamedId]:
     """A size or backend that was typed beside `--lf` narrows it, as `-k` would."""
-    if not (config.getoption("lf", False) or config.getoption("failedfirst", False)):
-        return
     chosen = config.stash[options.KEY]
     sizes = chosen.sizes if _was_typed(config, "size_ranges") else None
     backends = chosen.backends if _was_typed(config, "default_backends") else None
@@ -98,7 +99,7 @@ def _was_typed(config: pytest.Config, field: str) -> bool:
 def _parse(file: str, name: str) -> Iterator[NamedId]:
     """Every reading, as a parameter's own id may look like a plan's."""
     for backend_name, size in _PLAN_ID.findall(name):
-        yield NamedId(file, _without_suffix(name), backend_name, int(size))
+        yield NamedId(file, _without_suffix(name), BACKENDS[backend_name], int(size))
 
 
 def _without_suffix(name: str) -> str:

@@ -1,5 +1,6 @@
 """Run under -W error. Each name says how the test should end."""
 
+import functools
 import logging
 import threading
 import time
@@ -124,6 +125,17 @@ def test_passed_given(rank, rows, data):
 def test_failed_given_on_one_rank(rank, size, tmp_path):
     dist.all_reduce(torch.ones(size))
     assert rank == 0 or size < 50
+
+
+def decorated(test):
+    return functools.wraps(test)(lambda **fixtures: test(**fixtures))
+
+
+@ranked
+@decorated
+@given(number=st.integers())
+def test_passed_given_below_a_decorator(number):
+    assert gathered(number) == [number, number]
 
 
 class TestCase(rankwise.RankTestCase):

@@ -21,9 +21,19 @@ _SEED = "_hypothesis_internal_use_seed"
 
 
 def _is_given(item: pytest.Item) -> bool:
+    """Only of an item with ranks of its own. An adopted test runs as it did under torch."""
     if "hypothesis" not in sys.modules or not isinstance(item, pytest.Function):
         return False
+    if plan_of(item) is None or hasattr(item, "rank_plan"):
+        return False
     return getattr(item.obj, "is_hypothesis_test", False) and hasattr(item.obj, "hypothesis")
+
+
+def _below_decorators(function: Any) -> Any:
+    """What `@given` made. A decorator above it has only copies of its attributes."""
+    while hasattr(getattr(function, "__wrapped__", None), "hypothesis"):
+        function = function.__wrapped__
+    return function
 
 
 class HideFromHypothesis:
@@ -32,8 +42,7 @@ class HideFromHypothesis:
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_runtest_call(self, item: pytest.Function) -> Generator[None, None, None]:
         __tracebackhide__ = True
-        plan = plan_of(item)
-        if not (plan and _is_given(item)) or hasattr(item, "rank_plan"):  # adopted: it runs here
+        if not _is_given(item):
             return (yield)
         test, item.obj = item.obj, lambda: None
         try:
@@ -55,7 +64,7 @@ class SameExamples:
             return
         rank = this_rank("@given")
         self._failures.pop(rank.number, None)
-        test = item.function
+        test = _below_decorators(item.function)
         with relying_on("hypothesis", "@given on a ranked test"):
             if test not in self._needs_seed:
                 self._needs_seed[test] = not _has_seed(test, item.config)

@@ -10,6 +10,7 @@ import pytest
 
 from rankwise.launch.plan import Plan
 from rankwise.plugin import options, pytest_internals
+from rankwise.plugin.other_plugins.drawn_options import drawn_options
 
 # The fields of `Options` that the command sets for its one item.
 _SET_FOR_THE_ITEM = ("size_ranges", "default_backends", "seed")
@@ -21,8 +22,6 @@ _DROPPED_GROUPS = {
 }
 # pytest-split, pytest-test-groups and pytest-testmon name their groups with a sentence.
 _DROPPED_SENTENCES = ("Split tests into groups", "split your tests into", "automatically select")
-# Options whose plugin draws a value when none is given, and leaves it in the option.
-_DRAWN = {"randomly_seed": "--randomly-seed"}
 _KEPT_ANYWAY = {
     *("inifilename", "rootdir", "confcutdir", "override_ini", "plugins", "pythonwarnings"),
     *("importmode", "runxfail", "log_level", "noconftest", "disable_plugin_autoload"),
@@ -42,18 +41,12 @@ def command(item: pytest.Item, plan: Plan, seed: int) -> str:
         typed = options.on_command_line(config, option)
         if typed and name not in _SET_FOR_THE_ITEM:
             words.append(typed)
-    return shlex.join([*words, *other_options(config), *_drawn_options(config)])
+    return shlex.join([*words, *other_options(config), *drawn_options(config)])
 
 
 def session_command(config: pytest.Config) -> str:
     words = ["pytest", *map(str, config.invocation_params.args)]
-    return shlex.join([*words, *_drawn_options(config)])
-
-
-def _drawn_options(config: pytest.Config) -> list[str]:
-    """They go last, and so replace whatever was typed."""
-    values = {flag: config.getoption(name, None) for name, flag in _DRAWN.items()}
-    return [f"{flag}={value}" for flag, value in values.items() if value is not None]
+    return shlex.join([*words, *drawn_options(config)])
 
 
 def other_options(config: pytest.Config) -> Iterator[str]:

@@ -13,6 +13,7 @@ import pytest
 
 from rankwise.launch.forking import python_command
 from rankwise.plugin import named_ids, pytest_internals
+from rankwise.plugin.other_plugins.drawn_options import drawn_options
 
 # Set as the session has them, these would start workers, select by the cache, or touch its files.
 _NEUTRAL: dict[str, object] = {
@@ -28,14 +29,9 @@ _NEUTRAL: dict[str, object] = {
 def clean_command(config: pytest.Config, only: Path | None = None) -> list[str]:
     """The command for `Template`, collecting one file or all that the session did."""
     invocation = config.invocation_params
-    arguments = list(map(str, invocation.args))
-    ids = [each for each in named_ids.of_session(config) if _may_be_in(each, only)]
-    description = [str(invocation.dir), arguments, only and str(only), ids]
+    arguments = [*drawn_options(config), *map(str, invocation.args)]
+    description = [str(invocation.dir), arguments, only and str(only)]
     return python_command(__name__, json.dumps(description))
-
-
-def _may_be_in(named: named_ids.NamedId, only: Path | None) -> bool:
-    return only is None or not named.file or Path(named.file).name == only.name
 
 
 class _Takeover:
@@ -43,11 +39,8 @@ class _Takeover:
 
     __name__ = "rankwise-clean"
 
-    def __init__(
-        self, only: str | None, ids: list[named_ids.NamedId], role: str, fds: list[int], stdout: int
-    ) -> None:
-        self._only, self._ids = only, ids
-        self._role, self._fds, self._stdout = role, fds, stdout
+    def __init__(self, only: str | None, role: str, fds: list[int], stdout: int) -> None:
+        self._only, self._role, self._fds, self._stdout = only, role, fds, stdout
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_load_initial_conftests(
@@ -58,10 +51,10 @@ class _Takeover:
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_cmdline_main(self, config: pytest.Config) -> Generator[None, object, object]:
+        named_ids.note_request(config)  # before the arguments and `--lf` are dropped
         for name, value in _NEUTRAL.items():
             if hasattr(config.option, name):
                 setattr(config.option, name, value)
-        named_ids.set_for_session(config, self._ids)  # they came from what is dropped here
         if self._only:
             config.args = [self._only]
         return (yield)
@@ -84,10 +77,9 @@ class _Takeover:
 
 def main() -> None:
     description, role, *fds = sys.argv[1:]
-    folder, arguments, only, fields = json.loads(description)
-    ids = [named_ids.NamedId(*each) for each in fields]
+    folder, arguments, only = json.loads(description)
     os.chdir(folder)
     stdout = os.dup(1)
     os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # pytest's header is not the rank's output
-    takeover = _Takeover(only, ids, role, [int(fd) for fd in fds], stdout)
+    takeover = _Takeover(only, role, [int(fd) for fd in fds], stdout)
     sys.exit(pytest.main(arguments, [takeover]))
