@@ -19,6 +19,7 @@ from rankwise.plugin import pytest_internals
 from rankwise.plugin.tasks import Warned
 from rankwise.rank import context, frames
 from rankwise.rank.context import Rank
+from rankwise.rank.idle_threads import may_make_calls
 from rankwise.rank.messages import Layout
 
 _MOST_SECONDS = 3.0  # a rank's threads get this long, together
@@ -70,7 +71,8 @@ class LateExceptions:
             working = self._working_threads(rank)
             if not working or time.monotonic() > deadline:
                 break
-            working[0].join(_SECONDS_BETWEEN_LOOKS)
+            if working[0].is_alive():  # else another thread is still starting it
+                working[0].join(_SECONDS_BETWEEN_LOOKS)
         for thread in working:
             del self._starters[thread]  # on reused ranks, the next test does not wait again
             # Not raised: the thread may be right to go on, as a wider fixture's server is.
@@ -82,26 +84,18 @@ class LateExceptions:
 
     def _working_threads(self, rank: Rank) -> list[threading.Thread]:
         """Python itself waits for neither a daemon nor a pool's idle worker."""
-        own = [thread for thread, starter in list(self._starters.items()) if starter is rank]
+        own = [thread for thread in threading.enumerate() if self._starters.get(thread) is rank]
         if not self._shares_process:  # a thread rank is a daemon, and its threads inherit that
             own = [thread for thread in own if not thread.daemon]
         stacks = frames.snapshot() if own else {}
-        alive = [thread for thread in own if thread.is_alive()]
-        return [thread for thread in alive if not _is_idle(stacks.get(thread.ident or 0, []))]
+        idle = {ident for ident, stack in stacks.items() if not may_make_calls(stack)}
+        return [thread for thread in own if thread.ident not in idle]
 
     def _collect_garbage(self) -> None:
         """Thread ranks share a heap, so only the last to get here goes through all of it."""
         self._collections += 1
         is_last = self._collections % self._ranks_here == 0
         gc.collect(2 if is_last else 1)
-
-
-def _is_idle(stack: list[frames.Step]) -> bool:
-    """Whether a thread waits in a library for work. One that is starting or ending does not."""
-    files = [code.co_filename for code, _, _ in stack]
-    only_starts_or_ends = all(file == threading.__file__ for file in files)
-    reports_exception = any(code.co_name == "invoke_excepthook" for code, _, _ in stack)
-    return not (only_starts_or_ends or reports_exception or frames.may_make_calls(stack))
 
 
 def _is_error(category: type[Warning], text: str) -> bool:
