@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from rankwise.launch.failure import RankFailure
     from rankwise.launch.run import run
+    from rankwise.launch.script import run_script
     from rankwise.launch.testcase import RankTestCase
     from rankwise.numerics.comparison import compare
     from rankwise.numerics.replicas import assert_replicated
@@ -21,6 +22,7 @@ __all__ = [
     "device_memory",
     "once",
     "run",
+    "run_script",
     "unchecked",
 ]
 
@@ -34,6 +36,7 @@ _HOMES = {
     "device_memory": "rank.inspection",
     "once": "plugin.once",
     "run": "launch.run",
+    "run_script": "launch.script",
     "unchecked": "rank.inspection",
 }
 

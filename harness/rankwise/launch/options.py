@@ -140,14 +140,14 @@ class Options:
         int, Option("split the ranks evenly over N pretend machines (default: 1)", "N", _read_count)
     ] = 1
     start: Annotated[
-        str,
+        str | None,
         Option(
             "fork (the default), or spawn: each process rank is a new interpreter, with its own "
             "hash seed, and RANK set before any import",
             "METHOD",
             settings.read_start,
         ),
-    ] = "fork"
+    ] = None
     schedules: Annotated[
         int,
         Option(
@@ -167,6 +167,13 @@ class Options:
             shared=False,
         ),
     ] = None
+    all: Annotated[
+        bool,
+        Option(
+            "run every test that has no marker as ranks(init=False), as torchrun -m pytest would",
+            for_scripts=False,
+        ),
+    ] = False
     reuse: Annotated[bool, Option("keep ranks between passing tests", for_scripts=False)] = False
     adopt: Annotated[
         bool,
@@ -214,6 +221,7 @@ class Options:
     @property
     def selection(self) -> Selection:
         defaults = {name: getattr(self, name) for name in PLAIN_ARGUMENTS.intersection(OPTIONS)}
+        defaults = {name: value for name, value in defaults.items() if value is not None}
         return Selection(self.sizes, self.backends, self.default_backends, self.device, defaults)
 
     def limit_on(self, backend: Backend) -> int:

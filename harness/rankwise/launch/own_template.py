@@ -63,14 +63,18 @@ class OwnTemplate:
 
 
 @contextmanager
-def own_template() -> Iterator[OwnTemplate]:
-    """It serves one caller at a time."""
-    own = _template_of(os.getpid())
+def own_template(for_script: bool = False) -> Iterator[OwnTemplate]:
+    """It serves one caller at a time.
+
+    Scripts have one of their own. The other holds the modules of earlier functions, which a script
+    would find imported before its environment was set.
+    """
+    own = _template_of(os.getpid(), for_script)
     with own.lock:
         yield own
 
 
 @cache
-def _template_of(pid: int) -> OwnTemplate:
+def _template_of(pid: int, for_script: bool) -> OwnTemplate:
     """By process, as a forked child must not use its parent's."""
     return OwnTemplate()

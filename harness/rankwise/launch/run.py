@@ -1,9 +1,10 @@
 """`rankwise.run`: a function on N ranks, from any process."""
 
+import math
 import os
 import pickle
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any, TypeVar
 
@@ -13,6 +14,7 @@ from rankwise.launch import pickling, settings, snapshots
 from rankwise.launch.attempt import Attempt
 from rankwise.launch.failure import RankFailure
 from rankwise.launch.function_runner import Invocation, Surroundings
+from rankwise.launch.notes import add_note
 from rankwise.launch.output import Live
 from rankwise.launch.own_template import own_template
 from rankwise.launch.plan import Plan, plans_for
@@ -45,13 +47,18 @@ def run(
     __tracebackhide__ = True
     if not callable(fn):
         raise TypeError(f"{fn!r} cannot be called. Pass the function, then its arguments.")
+    arguments = {"device": device, "timeout": timeout, "check": check}
+    arguments |= {"init": init, "nodes": nodes, "start": start}
+    ends = call_on_ranks(fn, args, plan_for_call(ranks, backend, seed, arguments), seed)
+    return [pickle.loads(end.payload) for end in ends if isinstance(end.payload, bytes)]
+
+
+def plan_for_call(ranks: int, backend: str, seed: int, arguments: Mapping[str, object]) -> Plan:
+    """Check what `run` or `run_script` was given."""
     if not isinstance(seed, int):
         raise settings.SettingError(f"{seed!r} is not a seed. Use a whole number.")
-    arguments = {"backend": [backend], "device": device, "timeout": timeout, "check": check}
-    arguments |= {"init": init, "nodes": nodes, "start": start}
-    (plan,) = plans_for(settings.read_request([ranks], arguments))
-    ends = call_on_ranks(fn, args, plan, seed)
-    return [pickle.loads(end.payload) for end in ends if isinstance(end.payload, bytes)]
+    (plan,) = plans_for(settings.read_request([ranks], {"backend": [backend], **arguments}))
+    return plan
 
 
 def call_on_ranks(
@@ -60,6 +67,8 @@ def call_on_ranks(
     plan: Plan,
     seed: int = 0,
     case: type | None = None,
+    audience: Audience | None = None,
+    for_script: bool = False,
 ) -> list[PhaseEnded]:
     """How each rank's call ended, if no rank is at fault. `case` is the class, if `fn` runs one."""
     __tracebackhide__ = True
@@ -70,15 +79,19 @@ def call_on_ranks(
     pickled = pickling.dumps((fn, args), "the function or an argument", fix)
     surroundings = _surroundings_of(case or fn)
     job = Job(Invocation(surroundings, pickled), seed)
-    with own_template() as template:
+    with own_template(for_script) as template:
         crew = template.start_crew(plan.layout, surroundings, seed)
-        attempt = Attempt(crew, job, plan.timeout, plan.check, Audience(Live()))
+        attempt = Attempt(crew, job, plan.timeout, plan.check, audience or Audience(Live()))
         try:
             # A plain function has no teardown to wait for.
             outcome = attempt.finish() if case else attempt.await_ruling()
+        except KeyboardInterrupt as stop:
+            if plan.timeout == math.inf:  # then this is the only way out of a hang
+                _note_where_ranks_are(stop, attempt)
+            raise
         finally:
             attempt.abandon()
-        attempt.output.take()
+            attempt.output.take()
         template.mention_slow_start()
     seen = [remark for _, remark in attempt.take_remarks() if isinstance(remark, Snapshot)]
     complaints = [snapshots.keep(snapshot, f"at {plan.size} ranks") for snapshot in seen]
@@ -88,6 +101,12 @@ def call_on_ranks(
     for complaint in filter(None, complaints):
         raise RankFailure(f"error: {complaint}", "error", range(plan.size))
     return list(outcome.ends_of("call").values())
+
+
+def _note_where_ranks_are(stop: KeyboardInterrupt, attempt: Attempt) -> None:
+    verdict = attempt.time_out().verdict
+    if verdict:
+        add_note(stop, verdict.body if verdict.kind == "timeout" else str(verdict))
 
 
 def _surroundings_of(function: Any) -> Surroundings:

@@ -10,7 +10,7 @@ from collections.abc import Generator
 import pytest
 
 from rankwise.launch.settings import ARGUMENTS
-from rankwise.plugin import collection, options
+from rankwise.plugin import collection, every_test, import_reads, options
 from rankwise.plugin.other_plugins.syrupy import KeepSnapshots
 from rankwise.plugin.planning import plan_of
 from rankwise.plugin.pytest_process.summary import Summary
@@ -22,6 +22,13 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     options.declare(parser)
 
 
+@pytest.hookimpl(wrapper=True, specname="pytest_load_initial_conftests")
+def pytest_prepare_for_imports(early_config: pytest.Config) -> Generator[None, object, object]:
+    import_reads.watch(early_config)
+    every_test.prepare_early(early_config)
+    return (yield)
+
+
 def pytest_configure(config: pytest.Config) -> None:
     config.addinivalue_line(
         "markers",
@@ -30,6 +37,8 @@ def pytest_configure(config: pytest.Config) -> None:
     )
     chosen = options.read(config)
     config.stash[options.KEY] = chosen
+    import_reads.watch(config)
+    every_test.prepare(config, chosen)
     if chosen.device == "cuda" or any(each.needs_own_gpus for each in chosen.default_backends):
         # Else a `skipif(not torch.cuda.is_available())` starts CUDA, and nothing can be forked.
         os.environ.setdefault("PYTORCH_NVML_BASED_CUDA_CHECK", "1")
@@ -59,6 +68,7 @@ def _load(config: pytest.Config, plugin: str, feature: str) -> None:
 @pytest.hookimpl(wrapper=True)
 def pytest_runtestloop(session: pytest.Session) -> Generator[None, object, object]:
     config = session.config
+    import_reads.watch(config).stop()
     # An attached session and a clean interpreter each have a loop of their own.
     if config.stash[options.KEY].attach or config.pluginmanager.has_plugin("rankwise-clean"):
         return (yield)

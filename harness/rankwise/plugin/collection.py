@@ -12,7 +12,7 @@ import pytest
 
 from rankwise.launch import settings
 from rankwise.launch.settings import SettingError
-from rankwise.plugin import named_ids
+from rankwise.plugin import every_test, named_ids, options
 from rankwise.plugin.planning import PARAMETER, deselect, plan_of, plans_in_session
 from rankwise.support import Unsupported, relying_on
 
@@ -23,15 +23,17 @@ UNSUPPORTED = pytest.StashKey[str]()
 @pytest.hookimpl(trylast=True)
 def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
     marker = metafunc.definition.get_closest_marker("ranks")
-    if marker is None:
-        return
+    definition = metafunc.definition
     try:
-        request = settings.read_request(marker.args, marker.kwargs)
-        plans = plans_in_session(request, metafunc.definition, metafunc.definition.nodeid)
+        if marker:
+            request = settings.read_request(marker.args, marker.kwargs)
+        elif metafunc.config.stash[options.KEY].all:
+            request = every_test.request_for_unmarked(metafunc.config)
+        else:
+            return
+        plans = plans_in_session(request, definition, definition.nodeid)
     except SettingError as error:
-        keywords = [f"{name}={value!r}" for name, value in marker.kwargs.items()]
-        given = ", ".join([*map(repr, marker.args), *keywords])
-        message = f"{metafunc.definition.name}: @pytest.mark.ranks({given}): {error}"
+        message = f"{definition.name}: {_as_written(marker) if marker else '--rank-all'}: {error}"
         raise pytest.fail.Exception(message, pytrace=False) from None
     metafunc.fixturenames.append(PARAMETER)
     metafunc.parametrize(PARAMETER, plans, ids=[plan.id for plan in plans])
@@ -41,7 +43,8 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
 def pytest_refuse_clashing_parameters(name: str) -> Generator[None, object, object]:
     made = yield
     for item in made if isinstance(made, list) else ():
-        if not plan_of(item) or not hasattr(item, "callspec"):
+        # Under --rank-all, a test that has no marker knows nothing of our fixtures.
+        if not (plan_of(item) and hasattr(item, "callspec") and item.get_closest_marker("ranks")):
             continue
         clashes = item.callspec.params.keys() & {"rank", "world_size"}
         if clashes:
@@ -73,6 +76,8 @@ def pytest_pycollect_makeitem(
             f"{name} is a unittest.TestCase, which @pytest.mark.ranks cannot run. "
             "Derive it from rankwise.RankTestCase, and set `ranks = (1, 2)` on it."
         )
+    elif collector.config.stash[options.KEY].all and not inspect.isabstract(obj):
+        return _collect_rank_test_case(collector, name, obj)
     return None
 
 
@@ -104,6 +109,11 @@ def pytest_runtest_setup(item: pytest.Item) -> None:
             "the ranks marker was added to one parameter, or after collection, where it cannot "
             "make items. Put it on the function, its class or its module."
         )
+
+
+def _as_written(marker: pytest.Mark) -> str:
+    keywords = [f"{name}={value!r}" for name, value in marker.kwargs.items()]
+    return f"@pytest.mark.ranks({', '.join([*map(repr, marker.args), *keywords])})"
 
 
 def _has_marker(thing: object) -> bool:

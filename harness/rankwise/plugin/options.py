@@ -62,6 +62,11 @@ def read(config: pytest.Config) -> Options:
         raise pytest.UsageError(f"{sources['size_ranges']}: {error}") from None
     if chosen.start == "spawn" and on_command_line(config, OPTIONS["start"]):
         _check_spawning(chosen, sources["start"])
+    if chosen.all and chosen.adopt:
+        raise pytest.UsageError(
+            "--rank-all is for tests that torchrun starts, and --rank-adopt for those that start "
+            "their own ranks. Use one of them in a run."
+        )
     if chosen.trace:
         chosen = replace(chosen, trace=_trace_folder(config, chosen.trace, sources["trace"]))
     return chosen

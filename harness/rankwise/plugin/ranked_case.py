@@ -1,4 +1,7 @@
-"""The nodes of a `RankTestCase`. `pytest_generate_tests` is not called for unittest classes."""
+"""The nodes of a `RankTestCase`, and under `--rank-all`, of any unittest class.
+
+`pytest_generate_tests` is not called for those.
+"""
 
 from collections.abc import Iterable
 
@@ -7,8 +10,8 @@ import pytest
 from rankwise.launch.plan import Plan
 from rankwise.launch.settings import SettingError
 from rankwise.launch.tear_down import postpone
-from rankwise.launch.testcase import request_of
-from rankwise.plugin import pytest_internals
+from rankwise.launch.testcase import RankTestCase, request_of
+from rankwise.plugin import every_test, pytest_internals
 from rankwise.plugin.planning import PARAMETER, plans_in_session
 from rankwise.support import Unsupported, relying_on
 
@@ -30,7 +33,10 @@ class RankedCase(pytest_internals.UnitTestCase):
         if not methods:
             return []
         try:
-            request = request_of(self.obj)
+            if issubclass(self.obj, RankTestCase):
+                request = request_of(self.obj)
+            else:
+                request = every_test.request_for_unmarked(self.config)
             return [
                 self._item(method, plan)
                 for method in methods

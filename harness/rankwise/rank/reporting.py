@@ -26,6 +26,18 @@ def install() -> None:
     bare_groups.install()
 
 
+def follow_groups() -> list[str]:
+    """Return a list that gets the name of each later group, as it is made."""
+    names: list[str] = []
+
+    def note(proceed: groups.Proceed, request: groups.GroupRequest) -> groups.Made:
+        names.append(request.name)
+        return proceed(request)
+
+    groups.add_hook(Stage.BEFORE, note)
+    return names
+
+
 def report_call(proceed: calls.Proceed, call: calls.Call) -> dist.Work | None:
     """Report a call before it starts, since a mismatch may abort the process."""
     rank = context.running

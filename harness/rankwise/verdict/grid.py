@@ -14,7 +14,8 @@ def grid(rows: Mapping[str, Mapping[int, str]]) -> list[str]:
 
     lines = [line("ranks", [str(size) for size in sizes])]
     for label, letters in rows.items():
-        smallest = min(size for size, letter in letters.items() if letter == "F")
+        failing = [size for size, letter in letters.items() if letter == "F"]
+        remark = f"    smallest failing: {min(failing)}" if failing else ""
         cells = [letters.get(size, "") for size in sizes]
-        lines.append(f"{line(label, cells)}    smallest failing: {smallest}")
+        lines.append(line(label, cells) + remark)
     return lines

@@ -41,6 +41,9 @@ def command(item: pytest.Item, plan: Plan, seed: int) -> str:
         typed = options.on_command_line(config, option)
         if typed and name not in _SET_FOR_THE_ITEM:
             words.append(typed)
+    chosen = config.stash[options.KEY]
+    if chosen.all and plan.start == "spawn" and not chosen.start:
+        words.append("--rank-start=spawn")  # the import that called for it may be another file's
     return shlex.join([*words, *other_options(config), *drawn_options(config)])
 
 

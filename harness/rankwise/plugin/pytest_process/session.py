@@ -8,7 +8,7 @@ import pytest
 from rankwise.launch.failure import RankFailure
 from rankwise.launch.outcome import Finding
 from rankwise.patching import patch
-from rankwise.plugin import pytest_internals
+from rankwise.plugin import every_test, import_reads, options, pytest_internals
 from rankwise.plugin.other_plugins.hypothesis import HideFromHypothesis
 from rankwise.plugin.planning import plan_of
 from rankwise.plugin.pytest_process import merging, post_mortem, reproduce, summary
@@ -103,7 +103,7 @@ class RankedSession:
             pytest_internals.forget_xfail(item)
         head, _, tail = item.nodeid.rpartition(run.plan.id)
         summary.place_in_grid(report, f"{head}{run.plan.backend}{tail}", run.plan.size)
-        for notice in self._starter.notices():
+        for notice in (*self._starter.notices(), *self._notices_of_imports(run)):
             summary.add_notice(report, notice)
         return report
 
@@ -118,6 +118,17 @@ class RankedSession:
             post_mortem.debug_failure(self._config, run.attempt, report, error.blamed)
         else:
             self._pytests_debugger.pytest_exception_interact(node=node, call=call, report=report)
+
+    def _notices_of_imports(self, run: ItemRun) -> list[str]:
+        """Say what forking hid from this test, or why its ranks were not forked."""
+        if not isinstance(run, RankedRun) or self._config.stash[options.KEY].attach:
+            return []
+        if run.plan.start == "spawn":
+            reason = every_test.why_spawned(self._config)
+            return [reason] if reason else []
+        if self._starter.source.why_not_forked and not run.plan.backend.shares_process:
+            return []
+        return self._config.stash[import_reads.KEY].notices()
 
 
 def _fail_for_idle_crew(item: pytest.Item, fault: IdleFault) -> None:
