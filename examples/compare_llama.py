@@ -2,7 +2,7 @@
 
     pip install transformers
     torchrun --nproc-per-node=4 examples/compare_llama.py          # agrees
-    torchrun --nproc-per-node=4 examples/compare_llama.py --bug    # names layers.2.mlp.down_proj
+    torchrun --nproc-per-node=4 examples/compare_llama.py --bug    # names layer 2's down_proj
 
 The model has random weights, so nothing is downloaded.
 """

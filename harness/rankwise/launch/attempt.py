@@ -11,6 +11,7 @@ from rankwise.launch.clock import REAL_CLOCK, Clock
 from rankwise.launch.crew import Crew
 from rankwise.launch.init_advice import with_init_advice
 from rankwise.launch.outcome import Finding, Outcome
+from rankwise.launch.settings import Check
 from rankwise.launch.supervisor import Audience, Remarks, Supervisor
 from rankwise.rank.messages import Job
 from rankwise.rank.snapshots import Snapshot
@@ -28,7 +29,7 @@ class Attempt:
         crew: Crew,
         job: Job,
         timeout: float,
-        check: bool,
+        check: Check,
         audience: Audience,
         clock: Clock = REAL_CLOCK,
     ) -> None:
@@ -36,11 +37,11 @@ class Attempt:
         self._crew: Crew | None = crew
         self._init = crew.layout.init
         self._trace = audience.trace
-        self._supervisor = Supervisor(crew, timeout, check, audience, clock)
+        self._supervisor = Supervisor(crew, timeout, bool(check), audience, clock)
         self._outcome: Outcome | None = None  # from the ruling on
         self._torn_down = False
         try:
-            crew.begin(job._replace(trace=audience.trace is not None))
+            crew.begin(job._replace(trace=audience.trace is not None, strict=check == "strict"))
         except BaseException:
             self.abandon()
             raise

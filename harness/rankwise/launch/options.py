@@ -174,6 +174,10 @@ class Options:
             for_scripts=False,
         ),
     ] = False
+    strict: Annotated[
+        bool,
+        Option("also fail calls made from different places, and replicas that drift"),
+    ] = False
     reuse: Annotated[bool, Option("keep ranks between passing tests", for_scripts=False)] = False
     adopt: Annotated[
         bool,
@@ -222,6 +226,8 @@ class Options:
     def selection(self) -> Selection:
         defaults = {name: getattr(self, name) for name in PLAIN_ARGUMENTS.intersection(OPTIONS)}
         defaults = {name: value for name, value in defaults.items() if value is not None}
+        if self.strict:
+            defaults["check"] = "strict"
         return Selection(self.sizes, self.backends, self.default_backends, self.device, defaults)
 
     def limit_on(self, backend: Backend) -> int:

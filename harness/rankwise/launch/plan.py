@@ -23,7 +23,7 @@ class Plan:
     backend: Backend
     device: str
     timeout: float = settings.DEFAULT_TIMEOUT
-    check: bool = True
+    check: settings.Check = True
     selected: bool = True  # False if the session's options leave it out: only its id can run it
     init: bool = True  # False for a test that makes the default group itself
     nodes: int = 1

@@ -34,7 +34,7 @@ def run(
     device: str | None = None,
     timeout: float = settings.DEFAULT_TIMEOUT,
     seed: int = 0,
-    check: bool = True,
+    check: settings.Check = True,
     init: bool = True,
     nodes: int = 1,
     start: str = "fork",

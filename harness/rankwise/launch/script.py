@@ -55,7 +55,7 @@ def run_script(
     device: str | None = None,
     timeout: float = settings.DEFAULT_TIMEOUT,
     seed: int = 0,
-    check: bool = True,
+    check: settings.Check = True,
     init: bool = False,
     nodes: int = 1,
     start: str = "fork",

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from functools import partial
 from numbers import Integral, Real
-from typing import Any
+from typing import Any, Literal
 
 from rankwise.backends import BACKENDS, Backend
 
@@ -17,6 +17,8 @@ MOST_THREADS = 4096
 NO_SPAWN_ON_THREADS = (
     "spawn gives each rank an interpreter of its own, and thread ranks share one. Use gloo."
 )
+
+Check = bool | Literal["strict"]
 
 
 class SettingError(ValueError):
@@ -120,6 +122,14 @@ def read_flag(value: object, name: str) -> bool:
     raise SettingError(f"{name}={value!r} is not a switch. Use True or False.")
 
 
+def read_check(value: object) -> Check:
+    if isinstance(value, bool):
+        return value
+    if isinstance(value, str) and value.strip().lower() == "strict":
+        return "strict"
+    raise SettingError(f'check={value!r} is not a level of checking. Use True, False or "strict".')
+
+
 # The marker's keywords, which are also the settings of a `RankTestCase`, and how each is checked.
 ARGUMENTS: Mapping[str, Callable[[Any], object]] = {
     "backend": read_backends,
@@ -129,7 +139,7 @@ ARGUMENTS: Mapping[str, Callable[[Any], object]] = {
     "init": partial(read_flag, name="init"),
     "nodes": read_nodes,
     "start": read_start,
-    "check": partial(read_flag, name="check"),
+    "check": read_check,
 }
 
 

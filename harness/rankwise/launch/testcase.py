@@ -59,7 +59,7 @@ class RankTestCase(expecttest.TestCase):
     init: bool = True
     nodes: int | None = None
     start: str | None = None
-    check: bool = True
+    check: settings.Check | None = None
 
     if TYPE_CHECKING:
         world_size: int

@@ -61,6 +61,8 @@ class Trace:
 
     def _slice(self, rank: int, begun: Span, end: int, **notes: object) -> None:
         start, length = (begun.nanoseconds - self._start) / 1e3, (end - begun.nanoseconds) / 1e3
+        if begun.module:
+            notes["module"] = begun.module
         self._write(begun.name, "X", rank, ts=start, dur=length, args={"at": begun.place, **notes})
 
     def _write(self, name: str, kind: str, rank: int, **more: object) -> None:

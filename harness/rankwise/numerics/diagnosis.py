@@ -1,7 +1,7 @@
 """Says how pieces that do not add up to a reference differ from it, as that often names the bug."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import torch
@@ -29,6 +29,7 @@ class Difference:
     total: str = ""  # their "sum" or "mean" would be the reference,
     total_factor: float = 1.0  # times this,
     total_offset: bool = False  # or but for a term that is the same in every row
+    between: bool = False  # it is one number, and some weighted mean of theirs
     reordered: bool = False  # they are the reference's values, in another order
 
 
@@ -45,12 +46,23 @@ def diagnose(fit: Fit, allowed: float) -> Difference:
     factor, explained = _common_factor(fit, close)
     if explained is not None and (fit.reference.numel() > 1 or _is_simple(factor)):
         return replace(found, factor=factor, layout=explained.layout)
-    total = _as_total(found, fit, close)
-    if total is not None:
-        return total
+    totals = [
+        (kind, layouts.best_fit(fit.reference, pieces, close, addends=False))
+        for kind, pieces in layouts.totals_of(fit.reference, fit.pieces)
+    ]
+    for kind, total in totals:
+        if total.agrees(close):
+            return replace(found, total=kind, layout=replace(found.layout, cut=total.layout.cut))
+    if fit.reference.numel() == 1:
+        values = [float(piece.values) for piece in fit.pieces]
+        return replace(found, between=min(values) < float(fit.reference) < max(values))
     factors = _factor_of_each_rank(fit, close)
     if factors:
         return replace(found, factors=factors)
+    for kind, total in totals if found.wrong == found.layout.ranks else ():
+        nearly = _as_near_total(replace(found, total=kind), total, close)
+        if nearly is not None:
+            return nearly
     return replace(found, reordered=_is_reordered(fit, close))
 
 
@@ -76,11 +88,12 @@ def _wrong_ranks(fit: Fit, allowed: float) -> tuple[int, ...]:
 
 def _with_not_finite(found: Difference, fit: Fit) -> Difference:
     nans = infinities = 0
+    together: Callable[[list[int]], int] = sum if found.layout.cut else max  # replicas count once
     ranks: set[int] = set()
     for holders, values, expected in _parts(fit):
         unexpected = values[expected.isfinite() & ~values.isfinite()]
-        nans += int(unexpected.isnan().sum())
-        infinities += int(unexpected.isinf().sum())
+        nans = together([nans, int(unexpected.isnan().sum())])
+        infinities = together([infinities, int(unexpected.isinf().sum())])
         if unexpected.numel():
             ranks.update(holders)
     if not ranks:
@@ -122,26 +135,17 @@ def _is_simple(factor: float) -> bool:
     if not factor:
         return True
     larger = max(abs(factor), 1 / abs(factor))
-    return round(larger) > 1 and abs(larger - round(larger)) < 0.01 * larger
+    return round(larger) > 1 and abs(larger - round(larger)) < 0.02
 
 
-def _as_total(found: Difference, fit: Fit, close: float) -> Difference | None:
-    candidates = []
-    for kind, totals in layouts.totals_of(fit.reference, fit.pieces):
-        total = layouts.best_fit(fit.reference, totals, close, addends=False)
-        if total.agrees(close):
-            return replace(found, total=kind, layout=replace(found.layout, cut=total.layout.cut))
-        candidates.append((kind, total))
-    if fit.reference.numel() == 1:
-        return None
-    for kind, total in candidates:
-        factor, explained = _common_factor(total, close)
-        if explained is not None and factor:
-            return replace(found, total=kind, total_factor=factor)
-        if fit.reference.numel() > fit.reference.shape[-1]:
-            levelled = [_without_offset(piece, expected) for piece, expected in total.pairs()]
-            if replace(total, pieces=levelled).agrees(close):
-                return replace(found, total=kind, total_offset=True)
+def _as_near_total(found: Difference, total: Fit, close: float) -> Difference | None:
+    factor, explained = _common_factor(total, close)
+    if explained is not None and factor:
+        return replace(found, total_factor=factor)
+    if total.reference.numel() > total.reference.shape[-1]:
+        levelled = [_without_offset(piece, expected) for piece, expected in total.pairs()]
+        if replace(total, pieces=levelled).agrees(close):
+            return replace(found, total_offset=True)
     return None
 
 

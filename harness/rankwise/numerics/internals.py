@@ -1,12 +1,13 @@
 """The private names of torch and shardwise that this package needs, each with its reason."""
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from types import FrameType
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import nn
 from torch.utils import _python_dispatch
 
@@ -20,6 +21,10 @@ _WRAPPED = ("_fsdp_wrapped_module", "_checkpoint_wrapped_module", "_orig_mod")
 
 # The methods in which a pipeline stage runs its module on made-up inputs, to learn their shapes.
 _SHAPE_PROBES = ("_shape_inference", "_forward_metadata_inference", "_backward_metadata_inference")
+
+_CALLS_A_MODULE = nn.Module._wrapped_call_impl.__code__
+_FSDP_GROUP = "/_fsdp_param_group.py"
+_FSDP_CALLS = ("unshard", "post_backward")
 
 
 def children(module: nn.Module) -> dict[str, nn.Module]:
@@ -66,6 +71,38 @@ def probing_shapes() -> bool:
             return True
         frame = frame.f_back
     return False
+
+
+def running_modules(stack: Sequence[FrameType]) -> list[nn.Module]:
+    """The modules whose calls are on a stack, outermost first. The stack is innermost first.
+
+    FSDP2 communicates for a module outside its call too: in backward, and ahead of it. Before
+    Python 3.13, reading a frame's locals keeps them alive until it ends, so only frames that hold
+    nothing for longer by that are read.
+    """
+    modules = []
+    for frame in stack:
+        code = frame.f_code
+        if code is _CALLS_A_MODULE:
+            modules.append(frame.f_locals["self"])
+        elif not modules and code.co_name in _FSDP_CALLS and code.co_filename.endswith(_FSDP_GROUP):
+            modules.append(frame.f_locals["self"].modules[0])
+    return modules[::-1]
+
+
+def is_generated(frame: FrameType) -> bool:
+    """Inductor's files are named after their contents, which may differ between ranks."""
+    return bool(frame.f_globals.get("__name__", "").startswith("torch._inductor."))
+
+
+def replica_groups(tensor: Any) -> list[dist.ProcessGroup]:
+    """The group of each dimension of its mesh along which a distributed tensor is replicated."""
+    dims = [dim for dim, each in enumerate(tensor.placements) if type(each).__name__ == "Replicate"]
+    if not hasattr(tensor, "device_mesh"):
+        return [tensor._spec.grid.axes[dim].group for dim in dims]
+    if tensor.device_mesh.get_coordinate() is None:
+        return []
+    return [tensor.device_mesh.get_group(dim) for dim in dims]
 
 
 def outside_dispatch_modes() -> AbstractContextManager[Any]:

@@ -21,6 +21,13 @@ def named_parameters(
             yield join(name, attribute), parameter
 
 
+def unwrapped(module: nn.Module) -> nn.Module:
+    for attribute, child in internals.children(module).items():
+        if internals.is_wrapped(module, attribute):
+            return unwrapped(child)
+    return module
+
+
 def first_names(named: Iterable[tuple[str, object]]) -> dict[str, str]:
     """For each name, the first name of the same object: tied weights have several."""
     first: dict[int, str] = {}

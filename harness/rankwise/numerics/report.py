@@ -229,14 +229,14 @@ def _likely_causes(findings: Findings) -> Iterator[str]:
         yield "its gradient agreed, so look at the optimiser, and at what runs after its step"
     if point.kind is Pass.BACKWARD and not (found.total or found.missing or found.not_finite):
         yield from _uneven_inputs(findings, point)
-    if point.kind is Pass.FORWARD and point.expected[0].numel == 1 and not explained:
+    if point.kind is Pass.FORWARD and found.between:
         yield "if this is a mean over tokens, and ranks have unequal counts, divide by the total"
     dtype = failure.allowance.dtype
     small = found.error < failure.norm * rounding(torch.bfloat16, 0) / 4
     if (
         small
         and not explained
-        and point.kind is not Pass.START
+        and point.kind in (Pass.FORWARD, Pass.BACKWARD)
         and dtype
         and 0 < epsilon(dtype) < 1e-4
     ):

@@ -69,6 +69,8 @@ class Search:
         self._places: dict[str, Places] = {}
         self._previous: dict[str, Point] = {}  # of each parameter
         self._order = _order_of_use(timeline)
+        # A loss that only the gradients can vouch for, and how many points had agreed before it.
+        self._doubted: tuple[Point, Differs, int] | None = None
 
     def run(self) -> Findings:
         passes = [Pass.FORWARD, Pass.BACKWARD, Pass.UPDATE]
@@ -80,9 +82,22 @@ class Search:
             points = self._timeline.points(step, kind)
             if points:
                 self._search_pass(points)
+            if kind is Pass.BACKWARD:
+                self._settle_loss()
             if self._findings.failures:
                 break
         return self._findings
+
+    def _settle_loss(self) -> None:
+        """Ranks may weigh their losses outside the model. If they did, the gradients agree."""
+        if self._doubted is None:
+            return
+        point, outcome, agreed_before = self._doubted
+        self._doubted = None
+        findings = self._findings
+        if not any(each.kind is Pass.BACKWARD for each, _ in findings.agreed[agreed_before:]):
+            findings.failures = [(point, outcome)]
+            del findings.agreed[agreed_before:]
 
     def _search_pass(self, points: Sequence[Point]) -> None:
         while True:
@@ -109,6 +124,8 @@ class Search:
                 self._previous[point.name] = point
             if any(record.has_nan for record in point.expected):
                 left_out.setdefault(point.subject, "the reference has NaN in the same places")
+        elif isinstance(outcome, Differs):
+            self._doubted = self._doubted or (point, outcome, len(self._findings.agreed))
         elif not _is_empty(point):
             subject = point.subject if point.kind is Pass.FORWARD else point.name
             left_out.setdefault(subject, "its shapes fit no layout of the reference's")
@@ -199,11 +216,16 @@ def _is_empty(point: Point) -> bool:
 def _failures(
     judged: Sequence[tuple[Point, Outcome]],
 ) -> list[tuple[Point, Differs | Incomparable]]:
-    """In order. Inside the model, a value of another shape may be laid out in a way of its own."""
+    """In order. Inside the model, a value of another shape may be laid out in a way of its own.
+
+    A loss that lies between the ranks' is left to `Search._settle_loss`.
+    """
     failures: list[tuple[Point, Differs | Incomparable]] = []
     for point, outcome in judged:
         is_result = point.kind is Pass.FORWARD and not point.name and not _is_empty(point)
-        if isinstance(outcome, Differs) or (isinstance(outcome, Incomparable) and is_result):
+        if isinstance(outcome, Incomparable) and is_result:
+            failures.append((point, outcome))
+        if isinstance(outcome, Differs) and not (is_result and outcome.difference.between):
             failures.append((point, outcome))
     return sorted(failures, key=lambda pair: pair[1].position)
 

@@ -58,6 +58,7 @@ class _Past:
     norm: float = 0.0
     inherited: float = 0.0  # from before the block, and so also in the optimiser's state
     gradient_errors: float = 0.0
+    largest_gradient: float = 0.0
     doubt: float = 0.0
     measured: set[int] = field(default_factory=set)  # the steps whose gradient was compared
 
@@ -163,6 +164,7 @@ class Tolerance:
         if point.kind is Pass.BACKWARD:
             # Momentum carries each step's error into the later ones.
             past.gradient_errors += measure.error
+            past.largest_gradient = max(past.largest_gradient, measure.norm)
             past.doubt = math.hypot(past.doubt, measure.doubt)
             past.measured.add(point.step)
         else:
@@ -206,6 +208,8 @@ class Tolerance:
             least = max(of_module[names.owner_of(point.name)] / 4, middle / 100)
             numel = point.expected[0].numel
             floor = max(least * math.sqrt(numel), largest if numel < _FEW else 0.0)
+            # Near a minimum a gradient shrinks, and the terms that cancel in it do not.
+            floor = max(floor, self._past[point.name].largest_gradient / 2)
             found.append(_allowance(precision, rtol, floor, drift, jumps))
         return found
 

@@ -5,7 +5,8 @@ from contextlib import contextmanager
 
 from rankwise.devices import memory
 from rankwise.rank import context
-from rankwise.rank.context import this_rank
+from rankwise.rank.context import Rank, this_rank
+from rankwise.support import relying_on
 from rankwise.verdict.events import Entered
 from rankwise.verdict.text import name_ranks
 
@@ -13,7 +14,8 @@ from rankwise.verdict.text import name_ranks
 class Calls:
     """The calls that `calls()` recorded. Its `str()` has a line for each."""
 
-    def __init__(self, entries: list[Entered], world_size: int) -> None:
+    def __init__(self, entries: list[Entered], world_size: int, with_modules: bool) -> None:
+        self._with_modules = with_modules
         self._entries = entries
         self._world_size = world_size
 
@@ -22,22 +24,38 @@ class Calls:
         for entry in self._entries:
             members = entry.group.members
             where = f" on {name_ranks(members)}" if len(members) < self._world_size else ""
-            lines.append(f"{entry.signature}{where}")
+            module = f" in {entry.module}" if self._with_modules and entry.module else ""
+            lines.append(f"{entry.signature}{where}{module}")
         return "\n".join(lines)
 
     def __repr__(self) -> str:
         return f"<calls {str(self).splitlines()}>"
 
 
+def locate_calls(rank: Rank, strict: bool) -> None:
+    """Say where this test's later calls come from, and if `strict`, follow its replicas too."""
+    with relying_on("torch", "strict checks and the names of modules"):
+        from rankwise.rank import provenance, replicas
+
+        rank.observer.locator = provenance.Locator(strict)
+        if strict:
+            replicas.install()
+
+
 @contextmanager
-def calls() -> Iterator[Calls]:
-    """Record this rank's collectives, sends and receives, for a snapshot."""
+def calls(where: bool = False) -> Iterator[Calls]:
+    """Record this rank's collectives, sends and receives, for a snapshot.
+
+    With `where`, a line ends with the module of the model that made the call, if one did.
+    """
     rank = this_rank("rankwise.calls()")
+    if where and rank.observer.locator is None:
+        locate_calls(rank, strict=False)
     entries: list[Entered] = []
     recorders = rank.observer.recorders
     recorders.append(entries)
     try:
-        yield Calls(entries, rank.layout.size)
+        yield Calls(entries, rank.layout.size, where)
     finally:
         recorders[:] = [each for each in recorders if each is not entries]
 

@@ -61,6 +61,7 @@ class Job(NamedTuple):
     task: object  # for the rank process's runner
     seed: int
     trace: bool = False
+    strict: bool = False
 
 
 class Probe(NamedTuple):
@@ -137,6 +138,7 @@ class Span(NamedTuple):
     thread: int
     name: str = ""
     place: str = ""
+    module: str = ""
 
 
 class Printed(NamedTuple):

@@ -7,8 +7,9 @@ import warnings
 from collections.abc import Callable, Mapping, Sequence
 from functools import lru_cache
 from types import CodeType, FrameType
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, get_args
 
+from rankwise.dispatch import own
 from rankwise.dispatch.outlines import Traits, outline_of, traits_of
 from rankwise.rank.channel import encode
 from rankwise.rank.frames import Place, Step, describe, find_site, line_at
@@ -20,13 +21,18 @@ from rankwise.verdict.events import (
     GaveUp,
     Received,
     Scrutiny,
+    Stepped,
     Unobservable,
     Withdrawn,
 )
-from rankwise.verdict.operation import UNOBSERVED, Operation
+from rankwise.verdict.operation import UNOBSERVED, Operation, OwnOp
 from rankwise.verdict.signature import Group, signature_of
 
+if TYPE_CHECKING:
+    from rankwise.rank.provenance import Locator
+
 _MOST_UNWAITED = 10_000
+_NOT_THE_TESTS = frozenset({"new_group", *get_args(OwnOp)})  # left out of `calls()` and traces
 _traits_of: Callable[[Any], Traits] = traits_of  # an operation's tensors are torch's
 
 
@@ -66,6 +72,8 @@ class Observer:
     def begin(self, trace: bool) -> None:
         """Start a test. Groups outlive it, and calls do not."""
         self._trace = trace
+        # Finds where a call comes from. Only a test that needs that pays for it.
+        self.locator: Locator | None = None
         self._next_ticket = 0
         self._waits: dict[int, tuple[int, ...]] = {}  # by thread
         self._instructions: dict[int, _Instruction] = {}  # by thread
@@ -100,6 +108,9 @@ class Observer:
         if self.unchecked_blocks:
             scrutiny = Scrutiny.NONE
         entered, message = _entered(group, fields, site, stream, scrutiny)
+        if self.locator is not None:
+            entered = entered._replace(provenance=self.locator.trace_back(caller))
+            message = encode(entered)
         handling = sys.exc_info()[1]
         if handling is not None:
             _, traceback = describe(handling)
@@ -108,7 +119,7 @@ class Observer:
             ticket = self._next_ticket
             self._next_ticket += 1
             self._write(message)
-        if op == "new_group":
+        if op in _NOT_THE_TESTS:
             return ticket
         for recorder in self.recorders:
             recorder.append(entered)
@@ -117,8 +128,12 @@ class Observer:
         if op == "recv" and peer is None:
             self._from_any[ticket] = group
         if self._trace:
-            self._mark(str(entered.signature), entered.site.place)
+            self._mark(str(entered.signature), entered.site.place, entered.module)
         return ticket
+
+    def stepped(self, event: Stepped) -> None:
+        with self.lock:
+            self._write(encode(event))
 
     def withdraw(self, ticket: int) -> None:
         self.claimed(ticket)
@@ -216,8 +231,9 @@ class Observer:
     def _stop_checking(self) -> None:
         self._write(encode(Unobservable()))
 
-    def _mark(self, name: str = "", place: str = "") -> None:
-        self._write(encode(Span(time.time_ns(), threading.get_ident(), name, place)))
+    def _mark(self, name: str = "", place: str = "", module: str = "") -> None:
+        if own.asker.get() is None:
+            self._write(encode(Span(time.time_ns(), threading.get_ident(), name, place, module)))
 
 
 class Wait:

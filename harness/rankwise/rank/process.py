@@ -20,6 +20,7 @@ from rankwise.rank import (
     context,
     environment,
     frames,
+    inspection,
     reporting,
     stdio,
     store,
@@ -146,6 +147,8 @@ class RankProcess:
         try:
             if rank.number not in self._default_groups:
                 self._start(rank)
+            if job.trace or job.strict:
+                inspection.locate_calls(rank, strict=job.strict)
             world.seed_rank(job.seed, rank.number, rank.device)
         except Exception as error:
             rank.end_phase(PhaseEnded("setup", "failed", *frames.describe(error)), error)

@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 
 from rankwise.backends import Blocks
-from rankwise.dispatch import calls, groups
+from rankwise.dispatch import calls, groups, own
 from rankwise.dispatch.hooks import Stage
 from rankwise.rank import bare_groups, context, frames
 from rankwise.rank.groups import Followed, Groups
@@ -49,6 +49,9 @@ def report_call(proceed: calls.Proceed, call: calls.Call) -> dist.Work | None:
         return proceed(call)
     if rank.layout.backend.cuda_transport.wait_blocks is Blocks.STREAM and _is_on_cuda(operation):
         call.stream = current_stream()
+    asker = own.asker.get()
+    if asker is not None:
+        operation = Operation(asker)
     observer = rank.observer
     thread = threading.get_ident()
     observer.launching.add(thread)

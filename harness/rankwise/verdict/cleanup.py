@@ -39,7 +39,7 @@ class Cleanup:
     def verdict(self) -> Verdict | None:
         """A fault of the teardown's own."""
         evidence, ranks = self._evidence, self._evidence.ranks
-        if evidence.ledger.disputed:
+        if evidence.disagree:
             return evidence.mismatch() if self._in_step else None
         if any(ranks[rank].exited for rank in self._cleaning):
             return verdicts.crash(ranks)

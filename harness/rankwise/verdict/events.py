@@ -33,6 +33,13 @@ class Scrutiny(Enum):
     NONE = auto()  # it was made inside `rankwise.unchecked()`
 
 
+class Provenance(NamedTuple):
+    """Where a call comes from. It is looked up only for a trace, a strict test or `where=True`."""
+
+    module: str  # the qualified name of the model's module that made it, if one did
+    lines: Stack | None  # the user's own, if a strict check holds all ranks to them
+
+
 class Entered(NamedTuple):
     """A call was made. Its ticket is the number of calls the rank made before it in this test."""
 
@@ -42,6 +49,29 @@ class Entered(NamedTuple):
     handling: str = ""  # the traceback of the exception that the rank was handling, if any
     stream: int | None = None  # the CUDA stream, if it is NCCL's and so does not block the rank
     scrutiny: Scrutiny = Scrutiny.FULL
+    provenance: Provenance | None = None
+
+    @property
+    def module(self) -> str:
+        return self.provenance.module if self.provenance else ""
+
+
+class Digest(NamedTuple):
+    """Enough of a parameter to tell whether another rank's replica equals it."""
+
+    key: str  # the same on all ranks
+    name: str
+    checksum: int
+    norm: float
+
+
+class Stepped(NamedTuple):
+    """In a strict test, an optimiser has stepped parameters that a group's ranks all hold."""
+
+    group: Group
+    number: int  # of this optimiser's steps
+    site: SourceLine
+    digests: tuple[Digest, ...]
 
 
 class Fenced(NamedTuple):
@@ -122,6 +152,7 @@ class Exited(NamedTuple):
 
 Event = (
     Entered
+    | Stepped
     | Fenced
     | Withdrawn
     | GaveUp

@@ -4,6 +4,7 @@ from collections.abc import Iterable
 
 from rankwise.verdict import verdicts
 from rankwise.verdict.abandoned import find_abandoned
+from rankwise.verdict.drift import Replicas
 from rankwise.verdict.events import (
     Entered,
     Event,
@@ -16,11 +17,13 @@ from rankwise.verdict.events import (
     Scrutiny,
     Stalled,
     Status,
+    Stepped,
     Unobservable,
     Withdrawn,
 )
 from rankwise.verdict.ledger import Ledger
 from rankwise.verdict.meeting import Arrival, Meeting, Need
+from rankwise.verdict.paths import is_only_crossed
 from rankwise.verdict.progress import Progress
 from rankwise.verdict.streams import Streams
 from rankwise.verdict.stuck import Standstill, find_standstill
@@ -34,6 +37,7 @@ class Evidence:
         self.ranks = [Progress() for _ in range(size)]
         self.ledger = Ledger(size)
         self.streams = Streams(self.ledger)
+        self.replicas = Replicas()
         self.checked = checked  # whether calls can give a mismatch or a deadlock
         self.outcomes: set[str] = set()  # of every phase that any rank has ended
         self.crashed = False
@@ -71,6 +75,11 @@ class Evidence:
     def process_of_all_exited(self) -> bool:
         """Whether the ranks are threads, and their process has gone."""
         return any(progress.exited and progress.exited.everyone for progress in self.ranks)
+
+    @property
+    def disagree(self) -> bool:
+        """Whether there are grounds for a mismatch."""
+        return bool(self.ledger.disputed or self.replicas.drifted)
 
     @property
     def all_finished(self) -> bool:
@@ -127,11 +136,20 @@ class Evidence:
         return {rank: end for rank, end in ends.items() if end}
 
     def mismatch(self) -> Verdict:
-        """The verdict on the first call that ranks disagree on. There must be one."""
+        """The verdict on the first thing that ranks disagree on. There must be one."""
+        if self.replicas.drifted:
+            return verdicts.drift(self.ranks, self.replicas.drifted)
         meeting = next(iter(self.ledger.disputed))
-        return verdicts.mismatch(self.ranks, meeting, self.ledger.last_agreed.get(meeting.group))
+        if is_only_crossed(meeting):
+            return verdicts.crossed(self.ranks, meeting)
+        verdict = verdicts.mismatch(self.ranks, meeting, self.ledger.last_agreed.get(meeting.group))
+        return verdicts.with_parting(verdict, self.ledger.partings.first(before=meeting))
 
     def find_deadlock(self, standstill: Standstill) -> Verdict | None:
+        verdict = self._prove_deadlock(standstill)
+        return verdict and verdicts.with_parting(verdict, self.ledger.partings.first())
+
+    def _prove_deadlock(self, standstill: Standstill) -> Verdict | None:
         if self.streams.ring:
             return verdicts.ring(self.ranks, self.streams.ring)
         idle = standstill.still - standstill.waits.keys()
@@ -160,6 +178,11 @@ class Evidence:
         match event:
             case Fenced():
                 self.streams.fence(rank, event.stream, event.ticket)
+            case Stepped():
+                # What follows a disputed call is its effect, and no fault of its own.
+                if not self.ledger.disputed:
+                    position = self.ledger.position(rank, event.group)
+                    self.replicas.note(rank, progress.phase, position, event)
             case Withdrawn():
                 self.ledger.withdraw(rank, event.ticket)
             case GaveUp():

@@ -43,7 +43,7 @@ class Judge:
     @property
     def trouble(self) -> Trouble | None:
         evidence = self.evidence
-        if evidence.checked and evidence.ledger.disputed:
+        if evidence.checked and evidence.disagree:
             return Trouble.MISMATCH
         if evidence.crashed:
             return Trouble.CRASH
@@ -64,6 +64,8 @@ class Judge:
         """Whether the first mismatch has the call of every rank that could have a part in it."""
         if self.trouble is not Trouble.MISMATCH:
             return False
+        if self.evidence.replicas.drifted:
+            return True
         meeting = next(iter(self.evidence.ledger.disputed))
         return meeting.is_collective and meeting.complete
 
@@ -72,7 +74,7 @@ class Judge:
         """Whether knowing who waits for what could lead to a ruling."""
         evidence = self.evidence
         troubled = evidence.crashed or evidence.streams.ring or evidence.outcomes - {"passed"}
-        return bool(evidence.ledger or troubled)
+        return bool(evidence.ledger or evidence.disagree or troubled)
 
     def rule(self, impatient: bool = False) -> Ruling | None:
         """The outcome, or None while it may still change. An impatient judge rules on trouble."""

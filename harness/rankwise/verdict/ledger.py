@@ -5,6 +5,7 @@ from typing import NamedTuple
 from rankwise.verdict.events import Entered, Phase
 from rankwise.verdict.mailbox import Mailbox, agree
 from rankwise.verdict.meeting import MAKING, Arrival, Meeting, Need
+from rankwise.verdict.paths import Partings, is_crossed
 from rankwise.verdict.signature import Group
 
 
@@ -22,6 +23,7 @@ class Ledger:
     def __init__(self, size: int) -> None:
         self.disputed: dict[Meeting, None] = {}  # in the order they were found
         self.last_agreed: dict[Group, Meeting] = {}
+        self.partings = Partings()
         self._pending: list[dict[int, Meeting]] = [{} for _ in range(size)]  # by ticket
         self._tickets = [0] * size
         self._latest: list[Meeting | None] = [None] * size
@@ -69,6 +71,10 @@ class Ledger:
                 self._pair(send, its_receive)
         self._drop_if_empty(address)
 
+    def position(self, rank: int, group: Group) -> int:
+        """How many of the group's collectives the rank has entered."""
+        return self._positions[rank].get(group, 0)
+
     def pending(self, rank: int) -> dict[int, Meeting]:
         """The rank's unmatched and disputed calls, by ticket."""
         return self._pending[rank]
@@ -111,7 +117,7 @@ class Ledger:
         meeting.arrivals[arrival.rank] = arrival
         self._pending[arrival.rank][arrival.ticket] = meeting
         if meeting.complete and meeting not in self.disputed:
-            if meeting.has_conflicts():
+            if meeting.has_conflicts() or is_crossed(meeting):
                 self.disputed[meeting] = None
             else:
                 self._agree(meeting, position)
@@ -135,6 +141,7 @@ class Ledger:
         disputes = (each.position or MAKING for each in self.disputed if each.group == group)
         if position != MAKING and all(position < disputed for disputed in disputes):
             self.last_agreed[group] = meeting
+            self.partings.note(meeting)
 
     def _withdraw_collective(self, meeting: Meeting, arrival: Arrival) -> None:
         group, position = meeting.group, meeting.position or MAKING

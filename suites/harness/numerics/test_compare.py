@@ -224,6 +224,38 @@ def test_the_tolerance_follows_a_dtype_that_only_a_collective_had():
         backward(model, reference, rows)
 
 
+def test_a_loss_may_be_weighed_outside_the_model(rank):
+    class Classifier(nn.Linear):
+        def forward(self, rows, labels):
+            return nn.functional.cross_entropy(super().forward(rows), labels)
+
+    _, _, rows = twins()
+    reference, labels = Classifier(6, 5), torch.tensor([0, -100, -100, -100, 1, 2, 3, 4])
+    model = DDP(copy.deepcopy(reference))
+
+    def run(weight):
+        (weight * model(mine(rows), mine(labels))).backward()
+        reference(rows, labels).backward()
+
+    with rankwise.compare(model, reference):
+        run(weight=2 * [1, 4][rank] / 5)
+    with differs(model, reference, r"step 1, forward, the model's output(.|\n)*mean over tokens"):
+        run(weight=1)
+
+
+def test_gradients_may_vanish_near_a_minimum():
+    _, _, rows = twins()
+    reference = nn.Linear(6, 1)
+    model = DDP(copy.deepcopy(reference))
+    with rankwise.compare(model, reference):
+        for each, batch in ((model, mine(rows)), (reference, rows)):
+            optimizer = torch.optim.SGD(each.parameters(), lr=0.2, momentum=0.5)
+            for _ in range(40):
+                optimizer.zero_grad()
+                (each(batch) - 1).square().mean().backward()
+                optimizer.step()
+
+
 def test_replicas_are_held_closer_than_the_dtype_allows(rank):
     model, reference, rows = twins()
     model, reference, rows = model.bfloat16(), reference.bfloat16(), rows.bfloat16()

@@ -102,7 +102,8 @@ class AdoptedRun(ItemRun):
         seconds, particular = torch_internals.timeout_of(case)
         if not particular and self._options.timeout != DEFAULT_TIMEOUT:
             seconds = self._options.timeout
-        self.plan = replace(self.plan, size=int(case.world_size), timeout=seconds)
+        check = self._options.selection.defaults.get("check", True)
+        self.plan = replace(self.plan, size=int(case.world_size), timeout=seconds, check=check)
         folder = tempfile.TemporaryDirectory(prefix="rankwise-")
         self.item.addfinalizer(folder.cleanup)
         arguments = torch_internals.arguments_of(case)

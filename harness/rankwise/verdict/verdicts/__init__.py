@@ -4,6 +4,7 @@ from rankwise.verdict.verdicts.deadlocks import abandoned, cycle, ring
 from rankwise.verdict.verdicts.errors import crash, error
 from rankwise.verdict.verdicts.hangs import stall, timeout
 from rankwise.verdict.verdicts.mismatches import mismatch
+from rankwise.verdict.verdicts.strict import crossed, drift, with_parting
 from rankwise.verdict.verdicts.verdict import Kind, Verdict
 
 __all__ = [
@@ -11,10 +12,13 @@ __all__ = [
     "Verdict",
     "abandoned",
     "crash",
+    "crossed",
     "cycle",
+    "drift",
     "error",
     "mismatch",
     "ring",
     "stall",
     "timeout",
+    "with_parting",
 ]
