@@ -16,9 +16,10 @@ disagree on a collective, deadlock, crash or raise, name the rank and the line
 at fault. The script needs no edit."""
 _EPILOG = """\
 examples:
-  rankwise train.py --steps=2               two ranks; options go before the script
-  rankwise --ranks=1-4 train.py             at each count, with a grid at the end
-  rankwise --ranks=4 --nodes=2 -m pkg.train a module, on two pretend machines
+  rankwise train.py --steps=2             two ranks; our options go first
+  rankwise --ranks=1-4 train.py           at each count, with a grid at the end
+  rankwise --ranks=4 --nodes=2 train.py   on two pretend machines
+  rankwise -m package.train               a module
 
 Ctrl-C shows where each rank was. The exit code is 0 if every rank count
 passes, 1 if one fails, and 2 for bad usage."""

@@ -44,6 +44,7 @@ def _of_rank(placement: Placement, rank: int) -> dict[str, str]:
         for name, value in merged.items()
         if value is not None and not name.startswith(_LEFT_BY_LAUNCHERS)
     }
+    environment.setdefault("OMP_NUM_THREADS", "1")
     environment.update(torchrun_variables(placement, rank))
     if placement.layout.nodes > 1:
         # A loopback address in hexadecimal. Every library resolves that without a name server, and

@@ -29,7 +29,7 @@ def gpu_of(placement: Placement, rank: int) -> int:
 
 def enter_thread(placement: Placement, rank: int) -> None:
     """Make the settings that torch keeps for each thread."""
-    if "OMP_NUM_THREADS" not in os.environ:
+    if os.environ["OMP_NUM_THREADS"] == "1":  # a forked rank's torch was loaded before it was set
         torch.set_num_threads(1)
     if placement.gpus and placement.layout.init:  # else the test picks its own, as under torchrun
         torch.cuda.set_device(gpu_of(placement, rank))
