@@ -3,6 +3,7 @@
 import gzip
 import json
 import os
+import re
 import shlex
 import signal
 import subprocess
@@ -25,6 +26,7 @@ import torch.distributed as dist
 dist.init_process_group("gloo")
 rank, size = dist.get_rank(), dist.get_world_size()
 """
+GLOOS_GREETING = re.compile(r"\[Gloo\] .*\n")  # on standard output, in older releases
 # Ten rows are split unevenly at 3 and 4 ranks. The gather is on line 7.
 UNEVEN = """
 rows = torch.arange(10).tensor_split(size)[rank]
@@ -43,6 +45,10 @@ def write(name, body, start=START):
     path.parent.mkdir(exist_ok=True)
     path.write_text(start + textwrap.dedent(body).lstrip("\n"))
     return name
+
+
+def outputs_of(*words, **settings):
+    return [GLOOS_GREETING.sub("", each) for each in rankwise.run_script(*words, **settings)]
 
 
 def failure_of(*words, **settings):
@@ -75,7 +81,7 @@ def test_each_rank_is_main_and_imports_its_modules_with_its_own_environment():
         print(__name__, rank, settings.PLACE, sys.argv, end="")
     """
     script = write("a project/train.py", body)
-    outputs = rankwise.run_script(Path(script), "--name=a b", 3, ranks=4, nodes=2)
+    outputs = outputs_of(Path(script), "--name=a b", 3, ranks=4, nodes=2)
     assert outputs == [
         f"__main__ {rank} {rank % 2} ['a project/train.py', '--name=a b', '3']" for rank in range(4)
     ]
@@ -84,13 +90,13 @@ def test_each_rank_is_main_and_imports_its_modules_with_its_own_environment():
 def test_a_module_runs_in_its_package():
     write("package/__init__.py", "import os; RANK = os.environ['RANK']", start="")
     write("package/train.py", "from . import RANK; print(__name__, RANK, sys.argv[1:])")
-    outputs = rankwise.run_script("-m", "package.train", "-m")
+    outputs = outputs_of("-m", "package.train", "-m")
     assert outputs == ["__main__ 0 ['-m']\n", "__main__ 1 ['-m']\n"]
 
 
 def test_long_output_comes_back_whole():
     script = write("train.py", "print(str(rank) * 300_000)")
-    assert rankwise.run_script(script) == [f"{rank}" * 300_000 + "\n" for rank in range(2)]
+    assert outputs_of(script) == [f"{rank}" * 300_000 + "\n" for rank in range(2)]
 
 
 def test_a_script_ends_as_its_interpreter_would():
@@ -102,7 +108,7 @@ def test_a_script_ends_as_its_interpreter_would():
         plain, packed = open(f"{rank}.txt", "w"), gzip.open(f"{rank}.gz", "wt")
         plain.write("never closed"), packed.write("never closed")
     """
-    assert rankwise.run_script(write("train.py", body)) == ["thread\nat exit\n"] * 2
+    assert outputs_of(write("train.py", body)) == ["thread\nat exit\n"] * 2
     assert Path("1.txt").read_text() == "never closed"
     assert gzip.decompress(Path("1.gz").read_bytes()) == b"never closed"
 
@@ -110,7 +116,7 @@ def test_a_script_ends_as_its_interpreter_would():
 @pytest.mark.parametrize("ending", ["sys.exit()", "sys.exit(0)", "os._exit(0)"])
 def test_exit_code_0_is_a_pass(ending):
     script = write("train.py", f"dist.barrier(); print('before'); {ending}; print('after')")
-    assert rankwise.run_script(script) == ["before\n"] * 2
+    assert outputs_of(script) == ["before\n"] * 2
 
 
 @pytest.mark.parametrize(
@@ -131,7 +137,7 @@ def test_any_other_ending_of_one_rank_is_named(ending, kind):
 
 def test_spawned_ranks_have_hash_seeds_of_their_own():
     script = write("train.py", "print(os.environ.get('PYTHONHASHSEED'), hash('bucket'))")
-    lines = [output.split() for output in rankwise.run_script(script, start="spawn")]
+    lines = [output.split() for output in outputs_of(script, start="spawn")]
     assert lines[0][1] != lines[1][1]
     for hash_seed, value in lines:
         plain = [sys.executable, "-c", "print(hash('bucket'))"]
@@ -204,7 +210,7 @@ def test_output_is_live_and_ctrl_c_shows_where_the_ranks_were_and_ends_them(tmp_
         print(os.getpid())
         signal.pause()
     """
-    write("train.py", body)
+    write("train.py", body, start="import os\n")
     write("numpy.py", "raise ImportError('this is for the script alone')", start="")
     words = [sys.executable, "-m", "rankwise", "train.py"]
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
