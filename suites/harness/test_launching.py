@@ -96,11 +96,23 @@ class TestCaseOnNodes(rankwise.RankTestCase):
         self.assertEqual(gather(os.environ["GROUP_RANK"]), ["0", "1"])
 
 
-class TestCaseWithOtherUsesForTheNames(rankwise.RankTestCase):
-    nodes, start, init = ("a", "b", "c"), 10, "xavier"
+class Helpers:
+    def start(self):
+        return count_ranks()
+
+
+class TestCaseWithOtherUsesForTheNames(rankwise.RankTestCase, Helpers):
+    init = "xavier"
+
+    def setUp(self):
+        self.graph = {"a": "b"}
+
+    @property
+    def nodes(self):
+        return list(self.graph)
 
     def test_they_are_no_settings(self):
-        self.assertEqual(count_ranks(), self.world_size)
+        self.assertEqual(self.start(), self.world_size)
 
 
 @pytest.mark.parametrize("backend", BOTH)

@@ -56,10 +56,11 @@ class RankTestCase(expecttest.TestCase):
     device: str | None = None
     timeout: float | None = None
     only: bool = False
-    init: bool = True
-    nodes: int | None = None
-    start: str | None = None
     check: settings.Check | None = None
+    # These have no value here, which would hide a mixin's helper of the same name.
+    init: bool
+    nodes: int
+    start: str
 
     if TYPE_CHECKING:
         world_size: int
@@ -126,21 +127,31 @@ def _declared_sizes(case: RankTestCase) -> object:
 
 def _setting(case: RankTestCase, name: str) -> object:
     """A ported class may use the name for a helper, or for a property that needs its rank."""
+    if name in ("init", "nodes", "start"):
+        return _later_setting(case, name)
     with suppress(context.OutsideRanks):
         value = getattr(case, name)
-        if not inspect.isroutine(value) and not _is_the_class_own_data(name, value):
+        if not inspect.isroutine(value):
             return value
     return getattr(RankTestCase, name)
 
 
-def _is_the_class_own_data(name: str, value: object) -> bool:
-    """These became settings after the first release, so a class may have other uses for them."""
+def _later_setting(case: RankTestCase, name: str) -> object:
+    """The first release left these names free, so only what looks like a setting is one.
+
+    A near miss counts too, to be refused.
+    """
+    try:
+        value = getattr(case, name)
+    except Exception:  # it is not set, or is a property that needs `setUp`
+        return None
     if name == "start":
-        # A near miss is taken as a setting, to be refused.
-        return not difflib.get_close_matches(str(value).lower(), ("fork", "forkserver", "spawn"))
-    if name == "init":
-        return not isinstance(value, bool)
-    return name == "nodes" and not str(value).isdecimal()
+        fits = bool(difflib.get_close_matches(str(value).lower(), ("fork", "forkserver", "spawn")))
+    elif name == "init":
+        fits = str(value).lower() in ("true", "false")
+    else:
+        fits = str(value).isdecimal()
+    return value if fits else None
 
 
 def _in_ranks_only(method: Callable[[type], None]) -> Callable[[type], None]:
