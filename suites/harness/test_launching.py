@@ -9,6 +9,10 @@ import torch
 import torch.distributed as dist
 
 import rankwise
+from rankwise.backends import NCCL
+from rankwise.launch.gpu_share import with_share_of_gpus
+from rankwise.rank.messages import Layout, Placement
+from rankwise.rank.world import gpu_of
 
 BOTH = ["gloo", "threads"]
 # What torchrun 2.13 gives the last rank of `--nnodes=2 --nproc-per-node=2`.
@@ -157,3 +161,24 @@ def test_a_second_group_and_a_missing_address_point_to_init():
 def test_what_cannot_be_launched_is_refused(arguments, message):
     with pytest.raises(ValueError, match=message):
         rankwise.run(count_ranks, **arguments)
+
+
+@pytest.mark.parametrize(
+    ("visible", "init", "nodes", "expected"),
+    [
+        (None, True, 1, [None] * 4),
+        (None, False, 1, ["1,2,4,5"] * 4),
+        (None, True, 2, ["1,2", "1,2", "4,5", "4,5"]),
+        ("7,GPU-a, GPU-b,0,3,1", False, 2, ["GPU-a,GPU-b", "GPU-a,GPU-b", "3,1", "3,1"]),
+    ],
+)
+def test_local_rank_picks_a_real_gpu_that_is_leased(monkeypatch, visible, init, nodes, expected):
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    if visible:
+        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
+    leased, layout = (1, 2, 4, 5), Layout(4, NCCL, "cuda", init, nodes)
+    for rank in range(4):
+        placement = with_share_of_gpus(Placement(layout, rank, None, leased, {}), leased)
+        assert placement.environment.get("CUDA_VISIBLE_DEVICES") == expected[rank]
+        ordinal = rank % (4 // nodes) if expected[rank] else leased[rank]
+        assert gpu_of(placement, rank) == ordinal

@@ -10,6 +10,7 @@ from contextlib import ExitStack, suppress
 from rankwise.devices.leases import Lease
 from rankwise.launch.connection import NOT_STARTED, PIPES, Connection
 from rankwise.launch.crew import News
+from rankwise.launch.gpu_share import with_share_of_gpus
 from rankwise.launch.template import Template
 from rankwise.rank.channel import Channel, encode
 from rankwise.rank.messages import Command, Job, Layout, Placement
@@ -47,6 +48,8 @@ class LocalCrew:
             store = listener.getsockname()
             for rank in [None] if layout.backend.shares_process else range(layout.size):
                 placement = Placement(layout, rank, store, gpus, environment, seed=seed)
+                if self.lease:
+                    placement = with_share_of_gpus(placement, gpus)
                 self.add_process(placement, command, preload, None if rank else listener)
 
     def add_process(
