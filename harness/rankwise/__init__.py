@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from rankwise.numerics.comparison import compare
     from rankwise.numerics.replicas import assert_replicated
     from rankwise.plugin.once import once
+    from rankwise.rank.inject import inject
     from rankwise.rank.inspection import calls, device_memory, unchecked
 
 __all__ = [
@@ -20,6 +21,7 @@ __all__ = [
     "calls",
     "compare",
     "device_memory",
+    "inject",
     "once",
     "run",
     "run_script",
@@ -34,6 +36,7 @@ _HOMES = {
     "calls": "rank.inspection",
     "compare": "numerics.comparison",
     "device_memory": "rank.inspection",
+    "inject": "rank.inject",
     "once": "plugin.once",
     "run": "launch.run",
     "run_script": "launch.script",

@@ -8,7 +8,7 @@ import pytest
 
 from rankwise.backends import GLOO, THREADS
 from rankwise.launch.outcome import Finding, Outcome
-from rankwise.launch.series import Schedules
+from rankwise.launch.series import Schedules, Variation
 from rankwise.launch.trace import Trace
 from rankwise.plugin.pytest_process.trace_files import trace_name
 from rankwise.rank.messages import Began, Printed, Probe, Release, Remark, Span
@@ -177,9 +177,9 @@ def test_ranks_that_give_a_snapshot_different_texts_fail():
 def test_schedules_stop_at_their_count_or_at_the_first_that_does_not_pass():
     passed, skipped = Outcome(()), Outcome((), of_teardown=Finding("teardown", None))
     series = Schedules(seed=7, count=2)
-    assert series.first() == (7, "This was schedule 1 of 2.")
+    assert series.first() == Variation(7, "This was schedule 1 of 2.")
     assert series.after(skipped) is None
-    assert series.after(passed) == (8, "This was schedule 2 of 2.")
+    assert series.after(passed) == Variation(8, "This was schedule 2 of 2.")
     assert series.after(passed) is None
 
 

@@ -14,6 +14,7 @@ from rankwise.backends import DEFAULT_BACKEND, Backend
 from rankwise.launch import settings
 from rankwise.launch.plan import PLAIN_ARGUMENTS, Selection
 from rankwise.launch.settings import SettingError
+from rankwise.verdict.injected import Target
 
 
 def _read_sizes(text: str) -> tuple[range, ...]:
@@ -57,6 +58,15 @@ def _read_seconds(text: str) -> float:
     except ValueError:
         seconds = text
     return settings.read_timeout(seconds)
+
+
+def _read_target(text: str) -> Target:
+    match = re.fullmatch(r"(\d+)\s*:\s*(\d+)", text)
+    if match is None or int(match[2]) < 1:
+        raise SettingError(
+            f"{text!r} is not a fault. Write RANK:POINT, such as 1:3. Points count from 1."
+        )
+    return Target(int(match[1]), int(match[2]))
 
 
 def _read_folder(text: str) -> Path:
@@ -158,6 +168,15 @@ class Options:
             for_scripts=False,
         ),
     ] = 1
+    fault: Annotated[
+        Target | None,
+        Option(
+            "try only this point of rankwise.inject(), such as 1:3",
+            "RANK:POINT",
+            _read_target,
+            for_scripts=False,
+        ),
+    ] = None
     trace: Annotated[
         Path | None,
         Option(

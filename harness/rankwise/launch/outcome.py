@@ -1,10 +1,11 @@
 """What came of an attempt. It is all that anyone outside the supervisor sees of the judge."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from rankwise.verdict.events import PHASES, Phase, PhaseEnded
+from rankwise.verdict.injected import Injected
 from rankwise.verdict.verdicts import Verdict
 
 
@@ -29,10 +30,11 @@ class Outcome:
     of_teardown: Finding | None = None
     all_finished: bool = False
     reusable: bool = False  # every rank passed, and left nothing behind
+    injected: Injected = field(default_factory=Injected)
 
     @property
     def passed(self) -> bool:
-        return self.of_test is None and self.of_teardown is None
+        return self.of_test is None and self.of_teardown is None and not self.injected.died
 
     @property
     def verdict(self) -> Verdict | None:

@@ -14,14 +14,17 @@ from rankwise.launch import pickling, settings, snapshots
 from rankwise.launch.attempt import Attempt
 from rankwise.launch.failure import RankFailure
 from rankwise.launch.function_runner import Invocation, Surroundings
+from rankwise.launch.function_sweep import sweep_function
 from rankwise.launch.notes import add_note
 from rankwise.launch.output import Live
 from rankwise.launch.own_template import own_template
 from rankwise.launch.plan import Plan, plans_for
+from rankwise.launch.series import Variation
 from rankwise.launch.supervisor import Audience
 from rankwise.rank.messages import Job
 from rankwise.rank.snapshots import Snapshot
 from rankwise.verdict.events import PhaseEnded
+from rankwise.verdict.text import paragraphs
 
 Result = TypeVar("Result")
 
@@ -69,6 +72,7 @@ def call_on_ranks(
     case: type | None = None,
     audience: Audience | None = None,
     for_script: bool = False,
+    name: str = "",
 ) -> list[PhaseEnded]:
     """How each rank's call ended, if no rank is at fault. `case` is the class, if `fn` runs one."""
     __tracebackhide__ = True
@@ -78,26 +82,36 @@ def call_on_ranks(
     fix = "Make that object inside the function instead."
     pickled = pickling.dumps((fn, args), "the function or an argument", fix)
     surroundings = _surroundings_of(case or fn)
-    job = Job(Invocation(surroundings, pickled), seed)
-    with own_template(for_script) as template:
-        crew = template.start_crew(plan.layout, surroundings, seed)
-        attempt = Attempt(crew, job, plan.timeout, plan.check, audience or Audience(Live()))
-        try:
-            # A plain function has no teardown to wait for.
-            outcome = attempt.finish() if case else attempt.await_ruling()
-        except KeyboardInterrupt as stop:
-            if plan.timeout == math.inf:  # then this is the only way out of a hang
-                _note_where_ranks_are(stop, attempt)
-            raise
-        finally:
-            attempt.abandon()
-            attempt.output.take()
-        template.mention_slow_start()
-    seen = [remark for _, remark in attempt.take_remarks() if isinstance(remark, Snapshot)]
+
+    def run_attempt(variation: Variation) -> Attempt:
+        # A script's output is its result, so it runs once.
+        injection = None if for_script else variation.injection
+        job = Job(Invocation(surroundings, pickled), seed, injection=injection)
+        with own_template(for_script) as template:
+            crew = template.start_crew(plan.layout, surroundings, seed)
+            attempt = Attempt(crew, job, plan.timeout, plan.check, audience or Audience(Live()))
+            try:
+                if case:
+                    attempt.finish()
+                else:  # a plain function has no teardown to wait for
+                    attempt.await_ruling()
+            except KeyboardInterrupt as stop:
+                if plan.timeout == math.inf:  # then this is the only way out of a hang
+                    _note_where_ranks_are(stop, attempt)
+                raise
+            finally:
+                attempt.abandon()
+                attempt.output.take()
+            template.mention_slow_start()
+        return attempt
+
+    name = name or str(getattr(fn, "__name__", "the function"))
+    outcome, remarks, story = sweep_function(run_attempt, seed, name)
+    seen = [remark for _, remark in remarks if isinstance(remark, Snapshot)]
     complaints = [snapshots.keep(snapshot, f"at {plan.size} ranks") for snapshot in seen]
     verdict = outcome.verdict
     if verdict:
-        raise RankFailure(str(verdict), verdict.kind, verdict.blamed)
+        raise RankFailure(paragraphs(str(verdict), story), verdict.kind, verdict.blamed)
     for complaint in filter(None, complaints):
         raise RankFailure(f"error: {complaint}", "error", range(plan.size))
     return list(outcome.ends_of("call").values())

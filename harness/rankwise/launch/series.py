@@ -3,6 +3,7 @@
 from typing import NamedTuple, Protocol
 
 from rankwise.launch.outcome import Outcome
+from rankwise.verdict.injected import Injection
 
 
 class Variation(NamedTuple):
@@ -10,6 +11,7 @@ class Variation(NamedTuple):
 
     seed: int
     note: str = ""  # for the report of a failure
+    injection: Injection | None = None
 
 
 class Series(Protocol):

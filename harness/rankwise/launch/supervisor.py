@@ -16,6 +16,7 @@ from rankwise.launch.trace import Trace
 from rankwise.rank.messages import (
     Began,
     Debug,
+    Leave,
     Message,
     Printed,
     Probe,
@@ -27,13 +28,16 @@ from rankwise.rank.messages import (
     Span,
 )
 from rankwise.verdict import verdicts
+from rankwise.verdict.aftermath import Aftermath
 from rankwise.verdict.cleanup import Cleanup
 from rankwise.verdict.events import Entered, Finished, Status
+from rankwise.verdict.injected import Block, Raised, Struck
 from rankwise.verdict.judge import Clear, Judge, Ruling
 from rankwise.verdict.verdicts import Verdict
 
 _SECONDS_TO_START = 120.0  # the test's own timeout starts when its group exists
 _SECONDS_TO_TIDY = 10.0  # for a teardown, when other ranks never reached theirs
+_SECONDS_TO_HANDLE = 10.0  # for the other ranks, once an injected fault has ended one
 _SECONDS_TO_ANSWER = 1.0  # an urgent probe
 _BUSY = 64  # messages, after which the supervisor stops waking for each
 _FLOODED = 200  # messages in one poll, above which it must read on at once
@@ -59,6 +63,8 @@ class Supervisor:
         self._crew, self._timeout, self._audience, self._clock = crew, timeout, audience, clock
         self._judge = Judge(crew.layout.size, check)
         self._ranks = self._judge.evidence.ranks
+        self._aftermath = Aftermath(self._judge.evidence)
+        self._dying = False  # of an injected fault: the aftermath rules, in place of the judge
         self._ruling: Ruling | None = None
         self._prompts = Prompts(crew, audience.terminal, clock)
         self._started = clock.monotonic()
@@ -86,13 +92,15 @@ class Supervisor:
 
     def outcome(self) -> Outcome:
         ends = tuple(dict(progress.ended) for progress in self._ranks)
-        if self._ruling is None:
-            return Outcome(ends)
+        injected = self._aftermath.summary(self._ruling)
+        if self._ruling is None or injected.died:
+            return Outcome(ends, injected=injected)
         verdict = with_advice(self._ruling) if isinstance(self._ruling, Verdict) else None
         skips = (progress.first_end("skipped", "xfailed") for progress in self._ranks)
         of_test, of_teardown = sort_findings(verdict, filter(None, skips))
         all_finished = self._judge.evidence.all_finished
-        return Outcome(ends, of_test, of_teardown, all_finished, self._is_reusable())
+        reusable = self._is_reusable() and not injected.blocks
+        return Outcome(ends, of_test, of_teardown, all_finished, reusable, injected)
 
     def clean_up(self) -> Verdict | None:
         """After the ruling, let the ranks that can do so tear down. Returns any fault in that."""
@@ -136,14 +144,29 @@ class Supervisor:
 
     def _watch(self, until: Callable[[], bool]) -> None:
         while self._ruling is None and not until():
-            if self._limit.expired:
+            if self._limit.expired and not self._dying:
                 self._rule_with_stacks(self._timeout if self._began else _SECONDS_TO_START)
                 return
             self._probe_and_listen()
             if self._prompts.quit:
                 raise BdbQuit
-            if not self._prompts.active:
+            if self._prompts.active:
+                continue
+            if self._aftermath.dying:
+                self._ask_aftermath()
+            else:
                 self._ask_judge()
+
+    def _ask_aftermath(self) -> None:
+        if not self._dying:
+            self._dying = self._began = True
+            self._limit = Timer(self._clock, _SECONDS_TO_HANDLE)
+        if not self._crew.layout.backend.shares_process:
+            for rank in self._aftermath.dismiss():
+                self._crew.tell(Leave(), rank)
+        self._ruling = self._aftermath.rule(impatient=self._limit.expired)
+        if self._ruling is not None:
+            self._drain()
 
     def _ask_judge(self) -> None:
         if self._patience.note_trouble():
@@ -154,7 +177,8 @@ class Supervisor:
 
     def _rule_with_stacks(self, seconds: float) -> None:
         self._take_stacks()
-        self._ruling = self._judge.time_out(seconds)
+        ruler = self._aftermath if self._aftermath.dying else self._judge
+        self._ruling = ruler.time_out(seconds)
         self._drain()
 
     def _is_reusable(self) -> bool:
@@ -204,6 +228,8 @@ class Supervisor:
                     self._audience.trace.add(rank, message)
             case Remark():
                 self.remarks.append((rank, message.payload))
+            case Block() | Struck() | Raised():
+                self._aftermath.feed(rank, message)
             case Said():
                 self._prompts.say(rank, message.text)
             case Prompt() | Resumed():

@@ -85,6 +85,10 @@ class RankTestCase(expecttest.TestCase):
     def rank_device(self) -> "torch.device":
         return context.this_rank("self.rank_device").device
 
+    @functools.cached_property  # which a class may assign to, for a use of its own
+    def rank_attempt(self) -> int:
+        return context.this_rank("self.rank_attempt").injector.restarts
+
     def run(self, result: unittest.TestResult | None = None) -> unittest.TestResult | None:
         name = method_name(self)
         method = getattr(self, name)
@@ -198,7 +202,9 @@ def _run_under_unittest(case: RankTestCase, name: str, expecting_failure: bool) 
 def _run_plan(case: RankTestCase, name: str, plan: Plan, expecting_failure: bool) -> None:
     cls = type(case)
     try:
-        ends = call_on_ranks(_run_in_rank, (cls, name), plan, case=cls)
+        ends = call_on_ranks(
+            _run_in_rank, (cls, name), plan, case=cls, name=f"{case.id()}[{plan.id}]"
+        )
     except TooFewGpus as error:
         raise unittest.SkipTest(str(error)) from None
     except RankFailure as failure:
@@ -228,6 +234,7 @@ class _FirstProblem(unittest.TestResult):
             self.addError(test, sys.exc_info())
 
     def addError(self, test: unittest.TestCase, err: Any) -> None:
+        context.this_rank("a RankTestCase").injector.note_failure(err[1])
         if self.end is None or self.end.outcome == "skipped":
             error = err[1]
             self.end = PhaseEnded("call", "failed", *describe(error), lost_peer=lost_a_peer(error))

@@ -30,6 +30,14 @@ class RunItem:
     no_shared_folder: str = ""  # why the ranks cannot share one, if they cannot
 
 
+def shared_folder(start: Path) -> Path:
+    return start.with_name(f"{start.name}-shared")
+
+
+def own_folder(start: Path, rank: int) -> Path:
+    return start.with_name(f"{start.name}-rank{rank}")
+
+
 TASK = pytest.StashKey[RunItem]()  # in a rank, on the config: the task at hand
 
 

@@ -3,6 +3,7 @@
 from typing import TYPE_CHECKING, Any, Protocol
 
 from rankwise.rank.debugger import Debugger
+from rankwise.rank.injector import Injector
 from rankwise.rank.lost_peers import lost_a_peer
 from rankwise.rank.messages import Job, Layout, Message, Remark, Said
 from rankwise.verdict.events import PhaseEnded
@@ -48,12 +49,14 @@ class Rank:
         self.account = account
         self._link = link
         self.seed = 0
+        self.injector = Injector(number, None, link.send)
         self.parked = False  # held or finished: its main thread makes no calls
         self.cut_short = False  # by a failure or a skip
         self.error: BaseException | None = None  # its first failure, for a debugger
 
     def begin(self, job: Job) -> None:
         self.seed = job.seed
+        self.injector = Injector(self.number, job.injection, self._link.send)
         self.observer.begin(job.trace)
         self.account.reset_peak()
         self.parked = False
@@ -69,6 +72,7 @@ class Rank:
         self.error = self.error or error
         if error is not None:
             end = end._replace(lost_peer=lost_a_peer(error))
+            self.injector.note_failure(error)
         holds = end.outcome != "passed" and end.phase != "teardown"
         with self.observer.lock:
             self.parked = holds

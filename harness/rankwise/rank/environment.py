@@ -63,6 +63,13 @@ def take_on(placement: Placement, rank: int) -> None:
     pretend_hostname()
 
 
+def note_restarts(restarts: int) -> None:
+    """After an injected fault, as under `torchrun --max-restarts`."""
+    if restarts:
+        for name in ("TORCHELASTIC_RESTART_COUNT", "TORCHELASTIC_MAX_RESTARTS"):
+            os.environ[name] = str(restarts)
+
+
 def pretend_hostname() -> None:
     """On a pretend node, have `socket.gethostname` give its name."""
     if _HOSTNAME in os.environ:

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from rankwise.backends import Backend
 from rankwise.verdict.events import Event
+from rankwise.verdict.injected import Injection, InjectionEvent
 
 
 class Layout(NamedTuple):
@@ -62,6 +63,7 @@ class Job(NamedTuple):
     seed: int
     trace: bool = False
     strict: bool = False
+    injection: Injection | None = None  # None unless a `Sweep` chooses the attempts
 
 
 class Probe(NamedTuple):
@@ -72,6 +74,10 @@ class Probe(NamedTuple):
 
 class Release(NamedTuple):
     """Lets the ranks that failed or skipped go on to their teardown."""
+
+
+class Leave(NamedTuple):
+    """Has a rank exit with no teardown, as its job is dying of an injected fault."""
 
 
 class Debug(NamedTuple):
@@ -86,7 +92,7 @@ class Answer(NamedTuple):
     line: str
 
 
-Command = Probe | Release | Debug | Answer
+Command = Probe | Release | Leave | Debug | Answer
 
 
 class Turn(NamedTuple):
@@ -148,4 +154,4 @@ class Printed(NamedTuple):
     data: bytes
 
 
-Message = Event | Began | Remark | Said | Prompt | Resumed | Span | Printed
+Message = Event | InjectionEvent | Began | Remark | Said | Prompt | Resumed | Span | Printed

@@ -32,12 +32,14 @@ from rankwise.rank.channel import Channel, encode
 from rankwise.rank.context import Rank, Runner
 from rankwise.rank.debugger import Debugger
 from rankwise.rank.idle_threads import may_make_calls
+from rankwise.rank.leaving import await_threads
 from rankwise.rank.messages import (
     Answer,
     Aside,
     Began,
     Debug,
     Job,
+    Leave,
     Message,
     Placement,
     Probe,
@@ -149,6 +151,7 @@ class RankProcess:
                 self._start(rank)
             if job.trace or job.strict:
                 inspection.locate_calls(rank, strict=job.strict)
+            environment.note_restarts(rank.injector.restarts)
             world.seed_rank(job.seed, rank.number, rank.device)
         except Exception as error:
             rank.end_phase(PhaseEnded("setup", "failed", *frames.describe(error)), error)
@@ -220,6 +223,8 @@ class RankProcess:
                         self._answers.put(line)
                     case Debug(rank):
                         self._start_own_thread(self._inspect, rank)
+                    case Leave():
+                        self._start_own_thread(self._leave)
                     case _:
                         self.orders.put(command)
         except (EOFError, OSError):
@@ -227,6 +232,11 @@ class RankProcess:
         except BaseException:
             traceback.print_exc()
         os.killpg(0, signal.SIGKILL)  # a rank process leads its own process group
+
+    def _leave(self) -> None:
+        await_threads()
+        save_coverage()
+        os.killpg(0, signal.SIGKILL)
 
     def _breakpoint(self, *, header: str | None = None, **_: object) -> None:
         rank = context.this_rank("breakpoint()")

@@ -31,6 +31,8 @@ WAIT_IN_CPP = frozenset(
         "_verify_param_shape_across_processes",
     }
 )
+# Files that are on the stack while torch.compile writes to its caches.
+COMPILER_FILES = ("/torch/_dynamo/convert_frame.py", "/torch/_inductor/")
 
 
 def check_names() -> None:
@@ -69,6 +71,20 @@ def around_making_a_store(make: Callable[..., dist.Store]) -> None:
     module = importlib.import_module("torch.distributed.rendezvous")
     around = functools.partial(make, module._create_c10d_store)
     patch(module, "_create_c10d_store", around, reason="rank 0 already serves MASTER_PORT")
+
+
+def wrap_archive_writer(around: Callable[[Callable[[], None], str], None]) -> None:
+    """Call `around(open_it, path)` wherever C++ would open a file for `torch.save`."""
+    writer = torch._C.PyTorchFileWriter
+    original = writer.__init__
+
+    def open_archive(self: Any, target: Any, *args: Any) -> None:
+        if isinstance(target, str):
+            around(lambda: original(self, target, *args), target)
+        else:
+            original(self, target, *args)
+
+    patch(writer, "__init__", open_archive, reason="no audit event tells of this file")
 
 
 def members_of(group: dist.ProcessGroup) -> Sequence[int] | None:

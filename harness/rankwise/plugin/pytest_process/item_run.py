@@ -19,6 +19,7 @@ from rankwise.plugin import options
 from rankwise.plugin.pytest_process import merging, remarks, reproduce
 from rankwise.plugin.pytest_process.starter import ItemAttempt, Starter
 from rankwise.verdict.events import PHASES, Phase
+from rankwise.verdict.injected import Target
 from rankwise.verdict.text import count, paragraphs
 
 
@@ -33,6 +34,7 @@ class ItemRun(ABC):
         self._options = item.config.stash[options.KEY]
         self._started: ItemAttempt | None = None
         self._variation = Variation(self._options.seed)
+        self._fault: Target | None = None  # the injected one that the latest attempt was about
         self._findings: dict[Phase, Finding] = {}  # what decides each phase that did not pass
 
     @abstractmethod
@@ -68,9 +70,9 @@ class ItemRun(ABC):
             return None
         closing = ""
         if finding and finding.verdict:
-            command = reproduce.command(self.item, self.plan, self._variation.seed)
+            command = reproduce.command(self.item, self.plan, self._variation.seed, self._fault)
             closing = paragraphs(self._circumstances(self._started), f"reproduce: {command}")
-            merging.note_failure(self.item, finding, command)
+            merging.note_failure(self.item, finding, command, self._fault)
         ends = self._started.attempt.outcome.ends_of(phase)
         return merging.merged_report(self.item, ends, call, finding, closing)
 

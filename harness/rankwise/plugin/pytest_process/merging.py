@@ -9,24 +9,31 @@ from rankwise.launch.output import Output, by_ranks
 from rankwise.plugin import reports
 from rankwise.plugin.reports import Packed
 from rankwise.verdict.events import Phase, PhaseEnded
+from rankwise.verdict.injected import Target
 from rankwise.verdict.text import name_ranks
 
 _PROPERTIES = ("rank_failure", "rank_blamed", "rank_reproduce")
+_FAULT = "rank_fault"
 _SEVERITY = ("passed", "skipped", "failed")
 # A report's own fields. Any other was added by a plugin in the rank, and is carried over.
 _FIELDS = reports.OF_THE_ITEM | {"sections", "user_properties"}
 
 
 def forget_failure(item: pytest.Item) -> None:
-    item.user_properties[:] = [each for each in item.user_properties if each[0] not in _PROPERTIES]
+    ours = (*_PROPERTIES, _FAULT)
+    item.user_properties[:] = [each for each in item.user_properties if each[0] not in ours]
 
 
-def note_failure(item: pytest.Item, finding: Finding, command: str) -> None:
+def note_failure(
+    item: pytest.Item, finding: Finding, command: str, fault: Target | None = None
+) -> None:
     """On the item, as JUnit takes its properties from the teardown's report."""
     expected = finding.end is not None and finding.end.outcome == "xfailed"
     if finding.verdict and not expected and "rank_failure" not in dict(item.user_properties):
         values = finding.verdict.kind, ",".join(map(str, finding.verdict.blamed)), command
         item.user_properties.extend(zip(_PROPERTIES, values, strict=True))
+        if fault:
+            item.user_properties.append((_FAULT, str(fault)))
 
 
 def merged_report(

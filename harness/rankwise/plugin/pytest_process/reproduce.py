@@ -11,9 +11,10 @@ import pytest
 from rankwise.launch.plan import Plan
 from rankwise.plugin import options, pytest_internals
 from rankwise.plugin.other_plugins.drawn_options import drawn_options
+from rankwise.verdict.injected import Target
 
 # The fields of `Options` that the command sets for its one item.
-_SET_FOR_THE_ITEM = ("size_ranges", "default_backends", "seed")
+_SET_FOR_THE_ITEM = ("size_ranges", "default_backends", "seed", "fault")
 # Groups of options that choose, spread or report tests. Any other may change what a test does.
 _DROPPED_GROUPS = {
     *("general", "terminal reporting", "collect", "debugconfig", "logging", "pytest-warnings"),
@@ -29,7 +30,7 @@ _KEPT_ANYWAY = {
 }
 
 
-def command(item: pytest.Item, plan: Plan, seed: int) -> str:
+def command(item: pytest.Item, plan: Plan, seed: int, fault: Target | None = None) -> str:
     config = item.config
     words = []
     if config.stash[options.KEY].attach:
@@ -37,6 +38,8 @@ def command(item: pytest.Item, plan: Plan, seed: int) -> str:
     path = os.path.relpath(item.path, config.invocation_params.dir)
     words += ["pytest", f"{path}::{item.nodeid.partition('::')[2]}"]
     words += [f"--ranks={plan.size}", f"--rank-backend={plan.backend}", f"--rank-seed={seed}"]
+    if fault:
+        words.append(f"--rank-fault={fault}")
     for name, option in options.OPTIONS.items():
         typed = options.on_command_line(config, option)
         if typed and name not in _SET_FOR_THE_ITEM:

@@ -55,6 +55,12 @@ class CrewPool:
         pooled.values.update(wide)
         return pooled
 
+    def take_fresh(self, layout: Layout, item: pytest.Item) -> PooledCrew:
+        """New ranks, for one attempt alone. An idle crew stays, unless they need its GPUs."""
+        if uses_gpus(layout) and layout in self._idle:
+            self.dismiss(self._idle.pop(layout), Captured())
+        return PooledCrew(self._source.start_crew(layout, item))
+
     def keep(self, pooled: PooledCrew, item: pytest.Item, nextitem: pytest.Item | None) -> None:
         pooled.tests += 1
         pooled.scopes = _shared_scopes(item.listchain()[:-1], nextitem)

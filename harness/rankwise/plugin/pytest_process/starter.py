@@ -30,6 +30,7 @@ class ItemAttempt(NamedTuple):
     attempt: Attempt
     pooled: PooledCrew
     earlier_tests: int  # that those ranks have run
+    fresh: bool  # they serve no other attempt, even with `--rank-reuse`
 
 
 class Starter:
@@ -43,24 +44,32 @@ class Starter:
         self._trace_problem = ""
 
     def start(
-        self, item: pytest.Item, plan: Plan, job: Job, wide: dict[once.Key, bytes]
+        self,
+        item: pytest.Item,
+        plan: Plan,
+        job: Job,
+        wide: dict[once.Key, bytes],
+        fresh: bool = False,
     ) -> ItemAttempt:
         """`wide` has the values of the `once` fixtures that outlive the test."""
         __tracebackhide__ = True
         try:
-            pooled = self.pool.take(plan.layout, item, wide)
+            if fresh:
+                pooled = self.pool.take_fresh(plan.layout, item)
+            else:
+                pooled = self.pool.take(plan.layout, item, wide)
         except TooFewGpus as shortage:
             raise self._refusal(str(shortage)) from None
         terminal = partial(lent_terminal, self._config)
         audience = Audience(self.new_output(), self._new_trace(item, plan.size), terminal)
         attempt = Attempt(pooled.crew, job, plan.timeout, plan.check, audience)
-        return ItemAttempt(attempt, pooled, pooled.tests)
+        return ItemAttempt(attempt, pooled, pooled.tests, fresh)
 
     def finish(
         self, started: ItemAttempt, item: pytest.Item, nextitem: pytest.Item | None
     ) -> Outcome:
         """See an attempt to its end. With `--rank-reuse`, its ranks are kept if they can be."""
-        attempt, pooled, _ = started
+        attempt, pooled, _, fresh = started
 
         def give_back(outcome: Outcome) -> Verdict | None:
             if outcome.reusable and pooled.crew.layout.init:
@@ -68,7 +77,7 @@ class Starter:
                 return None
             return self.pool.dismiss(pooled, attempt.output)
 
-        return attempt.finish(give_back if self._options.reuse else None)
+        return attempt.finish(give_back if self._options.reuse and not fresh else None)
 
     def new_folder(self, item: pytest.Item) -> Path | None:
         """A name under pytest's temporary folder. Nothing is made unless a rank asks for it."""

@@ -44,6 +44,12 @@ def rank_device() -> "torch.device":
     return _this_rank("rank_device").device
 
 
+@pytest.fixture(scope="session")
+def rank_attempt() -> int:
+    """0, or 1 once the ranks have started again after a fault from `rankwise.inject`."""
+    return _this_rank("rank_attempt").injector.restarts
+
+
 @pytest.fixture
 def shared_tmp_path(request: pytest.FixtureRequest) -> Path:
     """One temporary folder for all ranks of this test. `tmp_path` is each rank's own."""

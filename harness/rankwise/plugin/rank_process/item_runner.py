@@ -14,7 +14,16 @@ from rankwise.plugin import once, options, pytest_internals, reports
 from rankwise.plugin.other_plugins import hypothesis, randomly, syrupy
 from rankwise.plugin.rank_process.fixtures import SHARED_FOLDER
 from rankwise.plugin.rank_process.late_exceptions import LateExceptions
-from rankwise.plugin.tasks import TASK, LeaveScopes, RunItem, SubtestEnded, Warned, address_of
+from rankwise.plugin.tasks import (
+    TASK,
+    LeaveScopes,
+    RunItem,
+    SubtestEnded,
+    Warned,
+    address_of,
+    own_folder,
+    shared_folder,
+)
 from rankwise.rank.context import Rank, this_rank
 from rankwise.rank.frames import describe
 from rankwise.rank.messages import Layout
@@ -97,8 +106,7 @@ class ItemRunner:
         self._config.stash[SHARED_FOLDER] = _shared_folder(task)
         self._config.stash[TASK] = task
         if task.folder and rank.number not in self._started:
-            own = task.folder.with_name(f"{task.folder.name}-rank{rank.number}")
-            pytest_internals.use_own_temp(self._config, own)
+            pytest_internals.use_own_temp(self._config, own_folder(task.folder, rank.number))
         self._started.add(rank.number)
         for definition in filter(once.is_once, pytest_internals.fixtures_of(item)):
             value = partial(self._value_of, once.key_of(definition))
@@ -221,7 +229,7 @@ def _shared_folder(task: RunItem) -> Path | str:
         return task.no_shared_folder
     if task.folder is None:
         return "shared_tmp_path needs pytest's tmpdir plugin."
-    return task.folder.with_name(f"{task.folder.name}-shared")
+    return shared_folder(task.folder)
 
 
 def _note_warning(warning_message: warnings.WarningMessage, **_: object) -> None:
@@ -237,3 +245,4 @@ def _note_error(call: pytest.CallInfo[None], **_: object) -> None:
     rank = this_rank("a subtest")
     if call.excinfo:
         rank.error = rank.error or call.excinfo.value
+        rank.injector.note_failure(call.excinfo.value)
