@@ -138,12 +138,34 @@ def test_a_mismatch_is_in_doubt_until_the_backend_has_taken_both_calls():
     assert not ranks.judge.doubtful
 
 
-@pytest.mark.parametrize(("streams", "ruling"), [((0, 0), ("deadlock", (0, 1))), ((0, 1), None)])
-def test_nccl_groups_in_opposite_order_deadlock_on_one_stream(streams, ruling):
+@pytest.mark.parametrize(("second", "ruling"), [("ba", ("deadlock", (0, 1))), ("ab", None)])
+def test_nccl_groups_need_one_order_whatever_their_streams(second, ruling):
     ranks = Ranks(2)
-    for rank, order in enumerate(("ab", "ba")):
-        for group, stream in zip(order, streams, strict=True):
-            ranks.judge.feed(rank, Fenced(ranks.call(rank, group=group, stream=stream), stream))
+    for rank, order in enumerate(("ab", second)):
+        for stream, group in enumerate(order):
+            ranks.call(rank, group=group, stream=stream)
+    assert ranks.ruling(impatient=True) == ruling
+
+
+def test_both_ends_of_a_message_may_be_withdrawn():
+    ranks = Ranks(2)
+    tickets = ranks.call(0, "send", peer=1), ranks.call(1, "recv", peer=0)
+    for rank, ticket in enumerate(tickets):
+        ranks.judge.feed(rank, Withdrawn(ticket))
+    ranks.finish()
+    assert ranks.ruling() == "clear"
+
+
+@pytest.mark.parametrize(
+    ("received", "ruling"),
+    [((1, 2, 3), "clear"), ((2, 3, 4), "clear"), ((2, 3, 1), ("mismatch", (0, 1)))],
+)
+def test_tags_on_nccl_are_at_fault_only_if_they_would_pair_in_another_order(received, ruling):
+    ranks = Ranks(2)
+    for sent, wanted in zip((1, 2, 3), received, strict=True):
+        ranks.call(0, "send", peer=1, tag=sent, stream=0)
+        ranks.call(1, "recv", peer=0, tag=wanted, stream=0)
+    ranks.finish()
     assert ranks.ruling(impatient=True) == ruling
 
 

@@ -86,7 +86,8 @@ class Sweep:
 
 
 def _circumstances(plan: Plan) -> str:
-    return f", on {plan.nodes} pretend nodes" if plan.nodes > 1 else ""
+    nodes = f", on {plan.nodes} pretend nodes" if plan.nodes > 1 else ""
+    return nodes + (", with virtual GPUs" if plan.virtual_gpus else "")
 
 
 def _say(*lines: str) -> None:

@@ -15,6 +15,7 @@ class Account:
     def __init__(self) -> None:
         self.current = 0
         self.peak = 0
+        self.cuda_bytes_charged = 0  # see `_cuda_counter`
 
     def reset_peak(self) -> None:
         self.peak = self.current
@@ -33,7 +34,18 @@ def _no_account() -> Account | None:
 
 _find_account: Callable[[], Account | None] = _no_account
 _outside_ranks = Account()
-_cuda_bytes_charged = 0
+_cuda_counts_by_rank = False
+
+
+def count_cuda_by_rank() -> None:
+    """Virtual GPUs keep each thread rank's figures apart, so a handover has nothing to settle."""
+    global _cuda_counts_by_rank
+    _cuda_counts_by_rank = True
+
+
+def _cuda_counter() -> Account:
+    """The account that knows how much of CUDA's present count has been charged to anyone."""
+    return account_in_use() if _cuda_counts_by_rank else _outside_ranks
 
 
 def charge_to(find_account: Callable[[], Account | None]) -> None:
@@ -52,7 +64,7 @@ def account_in_use() -> Account:
 
 def end_turn() -> None:
     """Bring the account in use up to date, before another takes its place."""
-    if torch.cuda.is_initialized():
+    if torch.cuda.is_initialized() and not _cuda_counts_by_rank:
         settle_cuda(account_in_use())
 
 
@@ -61,15 +73,15 @@ def unsettled_cuda_bytes() -> tuple[int, int]:
     gpus = range(torch.cuda.device_count())
     now = sum(torch.cuda.memory_allocated(gpu) for gpu in gpus)
     highest = sum(torch.cuda.max_memory_allocated(gpu) for gpu in gpus)
-    return now - _cuda_bytes_charged, highest - _cuda_bytes_charged
+    charged = _cuda_counter().cuda_bytes_charged
+    return now - charged, highest - charged
 
 
 def settle_cuda(account: Account) -> None:
     """Charge `account` with what is unsettled, and start CUDA's peak afresh."""
-    global _cuda_bytes_charged
     change, highest = unsettled_cuda_bytes()
     account.charge(highest)
     account.charge(change - highest)
-    _cuda_bytes_charged += change
+    _cuda_counter().cuda_bytes_charged += change
     for gpu in range(torch.cuda.device_count()):
         torch.cuda.reset_peak_memory_stats(gpu)

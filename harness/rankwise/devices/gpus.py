@@ -27,6 +27,12 @@ class Gpu:
     """Its UUID, which is the same for every process on the machine."""
 
 
+def are_virtual() -> bool:
+    """Whether this process has virtual GPUs. Asking loads nothing of them."""
+    virtual = sys.modules.get("rankwise.devices.virtual")
+    return bool(virtual and virtual.installed())
+
+
 def visible_gpus() -> list[Gpu]:
     """The GPUs in CUDA's order. There are none if torch has no CUDA build or there is no driver."""
     import torch

@@ -19,8 +19,9 @@ import torch.distributed as dist
 
 from rankwise.dispatch import internals
 from rankwise.dispatch.hooks import Chain, Stage
-from rankwise.dispatch.internals import BELOW_BACKEND_SELECT, META, Keys
+from rankwise.dispatch.internals import BELOW_BACKEND_SELECT, CUDA, META, SPARSE_CUDA, Keys
 from rankwise.dispatch.operators import Operator, find_operators
+from rankwise.verdict.events import Queue
 from rankwise.verdict.operation import UNOBSERVED, Operation
 
 
@@ -35,7 +36,14 @@ class Call(ABC):
     group: dist.ProcessGroup
     caller: FrameType | None  # the innermost Python frame; None on a thread of torch's own
     ticket = UNOBSERVED  # set when the call is reported
-    stream: int | None = None  # the CUDA stream that it is queued on, if it blocks no thread
+    stream: int | None = None  # the CUDA stream that it is queued on, if NCCL carries it
+    queue = Queue.GROUP  # where NCCL queues it
+    connects = False  # NCCL holds the host until the ranks that it needs have made a call too
+
+    @property
+    def is_on_cuda(self) -> bool:
+        """Whether it goes to the group's backend for cuda. A barrier may, with no tensor."""
+        return False
 
     @abstractmethod
     def argument(self, name: str, default: Any) -> Any:
@@ -63,6 +71,10 @@ class OperatorCall(Call):
         self.operation = operator.read(args)
         self.group = dist.ProcessGroup.unbox(args[operator.group_position])
 
+    @property
+    def is_on_cuda(self) -> bool:
+        return self.keys.has(CUDA) or self.keys.has(SPARSE_CUDA)
+
     def argument(self, name: str, default: Any) -> Any:
         # The dispatcher leaves out the last arguments while they have their default values.
         position = self.operator.positions.get(name, len(self.args))
@@ -86,7 +98,7 @@ class OperatorCall(Call):
         """Return what the operator returns, given the work that its hooks ended with."""
         if work is self.work and self.result is not None:
             return self.result
-        boxed = None if work is None else work.boxed()
+        boxed = internals.boxed(work) if self.operator.returns_work else None
         return (self.args[0], boxed) if self.operator.returns_tensors else boxed
 
 

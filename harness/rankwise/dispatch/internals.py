@@ -23,6 +23,8 @@ Future: Any = _C.Future
 
 # There is no public way to name a dispatch key, or to build a set of them.
 META = _C.DispatchKey.Meta
+CUDA = _C.DispatchKey.CUDA
+SPARSE_CUDA = _C.DispatchKey.SparseCUDA
 BELOW_BACKEND_SELECT: Keys = _C._dispatch_keyset_full_after(_C.DispatchKey.BackendSelect)
 CPU_KEYS: Keys = _C.DispatchKeySet(_C.DispatchKey.CPU)
 SPARSE_CPU_KEYS: Keys = _C.DispatchKeySet(_C.DispatchKey.SparseCPU)
@@ -76,6 +78,11 @@ def redispatcher(overload: Overload) -> Callable[..., Any]:
     """Return `overload.redispatch`, less a Python frame for each call."""
     redispatch: Callable[..., Any] = overload._handle.redispatch_boxed
     return redispatch
+
+
+def boxed(work: object) -> object:
+    """Return a work as an operator returns it. For none, that is an empty box."""
+    return _C._distributed_c10d.Work.boxed(work)
 
 
 def group_maker() -> Callable[..., Any]:

@@ -46,13 +46,14 @@ class Formation:
         # Torch would build this for each rank, which is quadratic.
         self._all_ranks = {rank: rank for rank in range(size)}
         self._in_init_group = False
+        self.left_to_torch: set[str] = set()  # backends
 
     def install(self) -> None:
         internals.check_names()
         dist.Backend.register_backend(
             BACKEND, self._create, extended_api=True, devices=["cpu", "cuda", "sim"]
         )
-        groups.add_hook(Stage.SIMULATE, _substitute)
+        groups.add_hook(Stage.SIMULATE, self._substitute)
         internals.pass_for_gloo_in_monitored_barrier(BACKEND)
         internals.replace_rendezvous(self._rendezvous)
         group.install()
@@ -67,6 +68,10 @@ class Formation:
             internals.init_default_group(BACKEND, self._connect(""), rank, self._all_ranks)
         finally:
             self._in_init_group = False
+
+    def _substitute(self, proceed: groups.Proceed, request: groups.GroupRequest) -> groups.Made:
+        left = request.backend in self.left_to_torch
+        return proceed(request) if left else _substitute(proceed, request)
 
     def _create(self, request: internals.BackendRequest, _options: object) -> ThreadGroup:
         owner = self._scheduler.rank()

@@ -57,7 +57,7 @@ class ThreadWorld:
             self._formation = Formation(size, scheduler, watchers)
             self._formation.install()
             hand_over_at_real_stores(scheduler)
-        self._scheduler = scheduler
+        self.scheduler = scheduler
         sleep.Sleeper(scheduler).install()
         hand_over_at_imports(scheduler)
         unlock_cached_properties()
@@ -65,12 +65,12 @@ class ThreadWorld:
     @property
     def running(self) -> int | None:
         """The rank whose turn it is."""
-        return self._scheduler.running
+        return self.scheduler.running
 
     def start(self, body: Callable[[int], None], seed: int) -> None:
         """Give every rank `body(rank)` to run. Earlier bodies must all have returned."""
-        if self._scheduler.threads:
-            self._scheduler.start(body, seed)
+        if self.scheduler.threads:
+            self.scheduler.start(body, seed)
             return
         grad_enabled = torch.is_grad_enabled()
         device = torch.get_default_device()
@@ -84,27 +84,31 @@ class ThreadWorld:
                 torch.set_default_device(device)
             body(rank)
 
-        self._scheduler.start(on_new_thread, seed)
+        self.scheduler.start(on_new_thread, seed)
 
     def run(self) -> None:
         """Run ranks until each has returned, is paused, or is blocked with no way to go on."""
-        self._scheduler.run()
+        self.scheduler.run()
 
     def init_group(self) -> None:
         """Make the calling rank's default group, without waiting for the other ranks."""
         self._formation.init_group()
 
+    def leave_to_torch(self, *backends: str) -> None:
+        """Make no thread group in place of these. They must hand over wherever they would block."""
+        self._formation.left_to_torch.update(backends)
+
     def pause(self) -> None:
         """Stop the calling rank until `resume`."""
-        self._scheduler.pause()
+        self.scheduler.pause()
 
     def resume(self) -> None:
         """Let the next `run` go on with the ranks that are paused."""
-        self._scheduler.resume()
+        self.scheduler.resume()
 
     def thread_id(self, rank: int) -> int:
         """Return a rank's key in `sys._current_frames()`."""
-        threads = self._scheduler.threads
+        threads = self.scheduler.threads
         ident = threads[rank].ident if threads else None
         if ident is None:
             raise RuntimeError("Ranks have no threads yet. Call start() first.")

@@ -7,8 +7,8 @@ from typing import Any
 class RankFailure(Exception):
     """Some rank failed. The text is the full report.
 
-    `kind` is "error", "crash", "mismatch", "deadlock" or "timeout". `blamed` lists the ranks at
-    fault, in order.
+    `kind` is "error", "crash", "mismatch", "deadlock", "race" or "timeout". `blamed` lists the
+    ranks at fault, in order.
     """
 
     def __init__(self, report: str, kind: str, blamed: Sequence[int]) -> None:

@@ -45,9 +45,11 @@ def why_not_forked() -> str:
     torch = sys.modules.get("torch")
     if torch is None or torch.version.cuda is None:
         return ""
-    from rankwise.devices.gpus import visible_gpus
+    from rankwise.devices.gpus import are_virtual, visible_gpus
     from rankwise.rank.torch_internals import cuda_is_unusable_here
 
+    if are_virtual():
+        return ""
     pid = fork()
     if pid == 0:
         os._exit(cuda_is_unusable_here())

@@ -120,6 +120,10 @@ def _preload(surroundings: object) -> bool:
 
 
 def main() -> None:
-    role, *fds = sys.argv[1:]
+    gpus, role, *fds = sys.argv[1:]
+    if int(gpus):
+        from rankwise.rank import virtual_gpus
+
+        virtual_gpus.install(int(gpus))
     defer_accepting()
     serve_as(role, FunctionRunner(), [int(fd) for fd in fds], _preload)

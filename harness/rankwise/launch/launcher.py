@@ -18,18 +18,28 @@ def uses_gpus(layout: Layout) -> bool:
     return layout.backend.needs_own_gpus or layout.device == "cuda"
 
 
+def gpus_needed(layout: Layout) -> int:
+    """NCCL refuses two ranks on one GPU. Pretend machines each have their own virtual ones."""
+    if not layout.backend.needs_own_gpus:
+        return int(uses_gpus(layout))
+    return layout.size // layout.nodes if layout.virtual_gpus else layout.size
+
+
 def lease_gpus(layout: Layout) -> Lease | None:
     """Wait for a GPU for each NCCL rank, or for as many as the other backends' ranks can share."""
-    if not uses_gpus(layout):
+    needed = gpus_needed(layout)
+    if not needed:
         return None
-    gpus, exclusive = visible_gpus(), layout.backend.needs_own_gpus
-    needed = layout.size if exclusive else 1
-    if len(gpus) < needed:
+    gpus = [] if layout.virtual_gpus else visible_gpus()
+    seen = layout.virtual_gpus or len(gpus)
+    if seen < needed:
         raise TooFewGpus(
             f"needs {count(needed, 'GPU')} for {layout.backend} on {layout.device} at "
-            f"{count(layout.size, 'rank')}, and {len(gpus)} can be seen"
+            f"{count(layout.size, 'rank')}, and {seen} can be seen"
         )
-    return lease(gpus, min(layout.size, len(gpus)), exclusive=exclusive)
+    if layout.virtual_gpus:
+        return None
+    return lease(gpus, min(layout.size, len(gpus)), exclusive=layout.backend.needs_own_gpus)
 
 
 class Launcher:

@@ -38,6 +38,7 @@ class LocalCrew:
     ) -> None:
         """Start every rank. The store's socket is bound before they are, so no port can clash."""
         gpus = tuple(gpu.index for gpu in self.lease.gpus) if self.lease else ()
+        gpus = gpus or tuple(range(self.layout.virtual_gpus))
         loopback = dict.fromkeys(("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"), _LOOPBACK)
         environment = {**(environment or {}), **loopback}
         layout = self.layout

@@ -46,6 +46,10 @@ def _read_count(text: str) -> int:
     return int(text)
 
 
+def _read_virtual_gpus(text: str) -> int:
+    return settings.read_virtual_gpus(int(text) if text.isdecimal() else text)
+
+
 def _read_seed(text: str) -> int:
     if not re.fullmatch(r"-?\d+", text):
         raise SettingError(f"{text!r} is not a seed. Use a whole number.")
@@ -122,7 +126,7 @@ class Options:
     default_backends: Annotated[
         tuple[Backend, ...],
         Option(
-            "gloo (the default), threads or nccl; several give a test each",
+            "gloo (the default), threads, nccl or nccl-only; several give a test each",
             "NAMES",
             _read_backends,
             key="rank_backend",
@@ -136,6 +140,14 @@ class Options:
             _read_device,
         ),
     ] = None
+    virtual_gpus: Annotated[
+        int,
+        Option(
+            "give each machine N virtual cuda devices and an nccl, in place of any real GPU",
+            "N",
+            _read_virtual_gpus,
+        ),
+    ] = 0
     timeout: Annotated[
         float,
         Option("fail a ranked test that runs this long (default: 300)", "SECONDS", _read_seconds),
@@ -247,7 +259,14 @@ class Options:
         defaults = {name: value for name, value in defaults.items() if value is not None}
         if self.strict:
             defaults["check"] = "strict"
-        return Selection(self.sizes, self.backends, self.default_backends, self.device, defaults)
+        return Selection(
+            self.sizes,
+            self.backends,
+            self.default_backends,
+            self.device,
+            defaults,
+            self.virtual_gpus,
+        )
 
     def limit_on(self, backend: Backend) -> int:
         return self.most_threads if backend.shares_process else self.most_processes

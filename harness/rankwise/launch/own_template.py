@@ -12,6 +12,7 @@ from rankwise.launch.forking import python_command
 from rankwise.launch.function_runner import Surroundings
 from rankwise.launch.launcher import Launcher
 from rankwise.launch.local_crew import LocalCrew
+from rankwise.launch.settings import SettingError
 from rankwise.launch.template import Template
 from rankwise.rank.messages import Layout
 
@@ -19,9 +20,11 @@ from rankwise.rank.messages import Layout
 class OwnTemplate:
     """Starts crews that run functions."""
 
-    def __init__(self) -> None:
+    def __init__(self, virtual_gpus: int) -> None:
+        if virtual_gpus:
+            _build_virtual_gpus()
         self.lock = threading.Lock()
-        self._command = python_command("rankwise.launch.function_runner")
+        self._command = python_command("rankwise.launch.function_runner", str(virtual_gpus))
         self._launcher = Launcher(self._spawn)
         self._environment: dict[str, str] = {}  # as the template was started with
         self._modules: dict[str, tuple[str, int]] = {}  # the file and its time, by name
@@ -63,18 +66,28 @@ class OwnTemplate:
 
 
 @contextmanager
-def own_template(for_script: bool = False) -> Iterator[OwnTemplate]:
+def own_template(virtual_gpus: int, for_script: bool = False) -> Iterator[OwnTemplate]:
     """It serves one caller at a time.
 
     Scripts have one of their own. The other holds the modules of earlier functions, which a script
     would find imported before its environment was set.
     """
-    own = _template_of(os.getpid(), for_script)
+    own = _template_of(os.getpid(), virtual_gpus, for_script)
     with own.lock:
         yield own
 
 
 @cache
-def _template_of(pid: int, for_script: bool) -> OwnTemplate:
-    """By process, as a forked child must not use its parent's."""
-    return OwnTemplate()
+def _template_of(pid: int, virtual_gpus: int, for_script: bool) -> OwnTemplate:
+    """By process, as a forked child must not use its parent's. Virtual GPUs never go again."""
+    return OwnTemplate(virtual_gpus)
+
+
+def _build_virtual_gpus() -> None:
+    """Do it here, where the line about compiling is seen, and an error reaches the caller."""
+    from rankwise.devices.virtual import build
+
+    try:
+        build.library(lambda line: print(line, file=sys.stderr, flush=True))
+    except build.BuildError as error:
+        raise SettingError(str(error)) from None

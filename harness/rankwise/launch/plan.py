@@ -28,6 +28,7 @@ class Plan:
     init: bool = True  # False for a test that makes the default group itself
     nodes: int = 1
     start: str = "fork"
+    virtual_gpus: int = 0
 
     @property
     def id(self) -> str:
@@ -36,7 +37,9 @@ class Plan:
     @property
     def layout(self) -> Layout:
         spawned = self.start == "spawn"
-        return Layout(self.size, self.backend, self.device, self.init, self.nodes, spawned)
+        return Layout(
+            self.size, self.backend, self.device, self.init, self.nodes, spawned, self.virtual_gpus
+        )
 
     @property
     def why_impossible(self) -> str:
@@ -60,6 +63,7 @@ class Selection:
     default_backends: tuple[Backend, ...] = (DEFAULT_BACKEND,)  # for a test that names none
     device: str | None = None
     defaults: Mapping[str, Any] = field(default_factory=dict)  # for arguments that a test omits
+    virtual_gpus: int = 0
 
 
 # The arguments that a plan takes as they are. The others decide which plans there are.
@@ -78,6 +82,7 @@ def plans_for(request: RankRequest, selection: Selection | None = None) -> list[
         backends, sizes = (request.backends or backends)[:1], request.sizes[:1]
     given = {**selection.defaults, **request.arguments}
     plain = {name: value for name, value in given.items() if name in PLAIN_ARGUMENTS}
+    plain["virtual_gpus"] = selection.virtual_gpus
     plans = []
     for backend in backends:
         device = settings.resolve_device(request.device, backend, selection.device)

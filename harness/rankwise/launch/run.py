@@ -5,6 +5,7 @@ import os
 import pickle
 import sys
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from functools import partial
 from typing import Any, TypeVar
 
@@ -41,6 +42,7 @@ def run(
     init: bool = True,
     nodes: int = 1,
     start: str = "fork",
+    virtual_gpus: int = 0,
 ) -> list[Result]:
     """Call `fn(*args)` on each rank, with the default group ready; return results in rank order.
 
@@ -52,16 +54,20 @@ def run(
         raise TypeError(f"{fn!r} cannot be called. Pass the function, then its arguments.")
     arguments = {"device": device, "timeout": timeout, "check": check}
     arguments |= {"init": init, "nodes": nodes, "start": start}
-    ends = call_on_ranks(fn, args, plan_for_call(ranks, backend, seed, arguments), seed)
+    ends = call_on_ranks(
+        fn, args, plan_for_call(ranks, backend, seed, virtual_gpus, arguments), seed
+    )
     return [pickle.loads(end.payload) for end in ends if isinstance(end.payload, bytes)]
 
 
-def plan_for_call(ranks: int, backend: str, seed: int, arguments: Mapping[str, object]) -> Plan:
+def plan_for_call(
+    ranks: int, backend: str, seed: int, virtual_gpus: int, arguments: Mapping[str, object]
+) -> Plan:
     """Check what `run` or `run_script` was given."""
     if not isinstance(seed, int):
         raise settings.SettingError(f"{seed!r} is not a seed. Use a whole number.")
     (plan,) = plans_for(settings.read_request([ranks], {"backend": [backend], **arguments}))
-    return plan
+    return replace(plan, virtual_gpus=settings.read_virtual_gpus(virtual_gpus))
 
 
 def call_on_ranks(
@@ -87,7 +93,7 @@ def call_on_ranks(
         # A script's output is its result, so it runs once.
         injection = None if for_script else variation.injection
         job = Job(Invocation(surroundings, pickled), seed, injection=injection)
-        with own_template(for_script) as template:
+        with own_template(plan.virtual_gpus, for_script) as template:
             crew = template.start_crew(plan.layout, surroundings, seed)
             attempt = Attempt(crew, job, plan.timeout, plan.check, audience or Audience(Live()))
             try:

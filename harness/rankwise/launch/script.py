@@ -59,6 +59,7 @@ def run_script(
     init: bool = False,
     nodes: int = 1,
     start: str = "fork",
+    virtual_gpus: int = 0,
 ) -> list[str]:
     """Run a script, or `"-m", module`, as `__main__` on each rank, with torchrun's environment.
 
@@ -69,7 +70,7 @@ def run_script(
     found = Script.find([script, *args])
     arguments = {"device": device, "timeout": timeout, "check": check}
     arguments |= {"init": init, "nodes": nodes, "start": start}
-    plan = plan_for_call(ranks, backend, seed, arguments)
+    plan = plan_for_call(ranks, backend, seed, virtual_gpus, arguments)
     output = _KeptLive()
     if not (found.run(plan, seed, Audience(output)) or plan.init):
         print(f"rankwise: {NO_GROUP}", file=sys.stderr)

@@ -14,6 +14,7 @@ DEFAULT_SIZE = 2
 DEFAULT_TIMEOUT = 300.0
 MOST_PROCESSES = 64
 MOST_THREADS = 4096
+MOST_VIRTUAL_GPUS = 64
 NO_SPAWN_ON_THREADS = (
     "spawn gives each rank an interpreter of its own, and thread ranks share one. Use gloo."
 )
@@ -114,6 +115,18 @@ def read_nodes(nodes: object) -> int:
 
 def read_start(start: object) -> str:
     return read_name(start, "way to start ranks", ("fork", "spawn"))
+
+
+def read_virtual_gpus(number: object) -> int:
+    if (
+        isinstance(number, int)
+        and not isinstance(number, bool)
+        and 0 <= number <= MOST_VIRTUAL_GPUS
+    ):
+        return number
+    raise SettingError(
+        f"{number!r} is not a count of virtual GPUs. Use 1 to {MOST_VIRTUAL_GPUS}, or 0 for none."
+    )
 
 
 def read_flag(value: object, name: str) -> bool:

@@ -10,6 +10,7 @@ _PATIENCE = {
     Trouble.MISMATCH: 0.5,
     Trouble.CRASH: 0.5,
     Trouble.DEADLOCK: 0.5,
+    Trouble.RACE: 3.0,
     Trouble.ERROR: 3.0,
     Trouble.SKIP: 3.0,
 }

@@ -10,7 +10,7 @@ from collections.abc import Generator
 import pytest
 
 from rankwise.launch.settings import ARGUMENTS
-from rankwise.plugin import collection, every_test, import_reads, options
+from rankwise.plugin import collection, every_test, import_reads, options, virtual_gpus
 from rankwise.plugin.other_plugins.syrupy import KeepSnapshots
 from rankwise.plugin.planning import plan_of
 from rankwise.plugin.pytest_process.summary import Summary
@@ -20,6 +20,15 @@ from rankwise.support import Unsupported, relying_on
 
 def pytest_addoption(parser: pytest.Parser) -> None:
     options.declare(parser)
+
+
+@pytest.hookimpl(wrapper=True, tryfirst=True)  # before pytest captures the line about compiling
+def pytest_load_initial_conftests(early_config: pytest.Config) -> Generator[None, object, object]:
+    # Else a `skipif(not torch.cuda.is_available())` starts CUDA, and nothing can be forked. A
+    # conftest may ask, and only a marker may say that ranks will use GPUs.
+    os.environ.setdefault("PYTORCH_NVML_BASED_CUDA_CHECK", "1")
+    virtual_gpus.install_before_conftests(early_config)
+    return (yield)
 
 
 @pytest.hookimpl(wrapper=True, specname="pytest_load_initial_conftests")
@@ -39,9 +48,9 @@ def pytest_configure(config: pytest.Config) -> None:
     config.stash[options.KEY] = chosen
     import_reads.watch(config)
     every_test.prepare(config, chosen)
-    if chosen.device == "cuda" or any(each.needs_own_gpus for each in chosen.default_backends):
-        # Else a `skipif(not torch.cuda.is_available())` starts CUDA, and nothing can be forked.
-        os.environ.setdefault("PYTORCH_NVML_BASED_CUDA_CHECK", "1")
+    if chosen.virtual_gpus:
+        virtual_gpus.install(chosen.virtual_gpus)  # in case a conftest has loaded this plugin
+        config.pluginmanager.register(virtual_gpus.Marking(chosen.virtual_gpus), "rankwise-virtual")
     config.pluginmanager.register(collection, "rankwise-collection")
     config.pluginmanager.register(fixtures, "rankwise-fixtures")
     config.pluginmanager.register(Summary(), "rankwise-summary")

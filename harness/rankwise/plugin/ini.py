@@ -12,10 +12,12 @@ from pathlib import Path
 import pytest
 
 
-def values_of(config: pytest.Config, keys: Sequence[str]) -> dict[str, str]:
-    """The text of each of these keys that is set."""
+def values_of(
+    config: pytest.Config, keys: Sequence[str], early: Sequence[str] = ()
+) -> dict[str, str]:
+    """The text of each of these keys that is set. `early` has `-o`s that are not filed yet."""
     overrides = {}
-    for override in config.getoption("override_ini", None) or ():
+    for override in config.getoption("override_ini", None) or early:
         key, _, text = override.partition("=")
         overrides[key] = text
     if config.inipath and config.inipath.suffix == ".toml":

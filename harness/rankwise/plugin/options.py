@@ -67,6 +67,8 @@ def read(config: pytest.Config) -> Options:
             "--rank-all is for tests that torchrun starts, and --rank-adopt for those that start "
             "their own ranks. Use one of them in a run."
         )
+    if chosen.virtual_gpus:
+        _check_virtual_gpus(chosen, sources)
     if chosen.trace:
         chosen = replace(chosen, trace=_trace_folder(config, chosen.trace, sources["trace"]))
     return chosen
@@ -78,6 +80,15 @@ def _check_sizes(chosen: Options) -> None:
     for sizes in chosen.size_ranges:
         for backend in chosen.backends or [roomiest]:
             chosen.check_limit(sizes[-1], backend)
+
+
+def _check_virtual_gpus(chosen: Options, sources: dict[str, str]) -> None:
+    for name in ("require_devices", "attach"):
+        if getattr(chosen, name):
+            raise pytest.UsageError(
+                f"{sources[name]} is for runs on real devices, but {sources['virtual_gpus']} "
+                "takes their place. Leave one out, or pass --rank-virtual-gpus=0."
+            )
 
 
 def _check_spawning(chosen: Options, source: str) -> None:

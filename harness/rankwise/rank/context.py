@@ -3,6 +3,7 @@
 from typing import TYPE_CHECKING, Any, Protocol
 
 from rankwise.rank.debugger import Debugger
+from rankwise.rank.frames import describe
 from rankwise.rank.injector import Injector
 from rankwise.rank.lost_peers import lost_a_peer
 from rankwise.rank.messages import Job, Layout, Message, Remark, Said
@@ -25,6 +26,9 @@ class SupervisorLink(Protocol):
 
     def hold(self) -> None:
         """Wait to be released."""
+
+    def finish_device_work(self, rank: "Rank") -> None:
+        """Wait for what the rank has queued on GPUs, and raise if any of it failed."""
 
     def read_line(self) -> str:
         """Wait for what the user types at a prompt."""
@@ -69,6 +73,11 @@ class Rank:
         Going straight on would let this rank's teardown meet the calls of ranks that are still in
         the test, and bury the real failure under a mismatch.
         """
+        if end.outcome == "passed" and end.phase != "setup" and not self.cut_short:
+            try:
+                self._link.finish_device_work(self)
+            except Exception as late:
+                end, error = PhaseEnded(end.phase, "failed", *describe(late)), late
         self.error = self.error or error
         if error is not None:
             end = end._replace(lost_peer=lost_a_peer(error))

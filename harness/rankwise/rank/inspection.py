@@ -1,9 +1,9 @@
 """What a test can ask of its own rank."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 
-from rankwise.devices import memory
+from rankwise.devices import gpus, memory
 from rankwise.rank import context
 from rankwise.rank.context import Rank, this_rank
 from rankwise.support import relying_on
@@ -72,9 +72,18 @@ def unchecked() -> Iterator[None]:
     observer = context.running.observer
     observer.unchecked_blocks += 1
     try:
-        yield
+        with _without_races():
+            yield
     finally:
         observer.unchecked_blocks -= 1
+
+
+def _without_races() -> AbstractContextManager[None]:
+    if not gpus.are_virtual():
+        return nullcontext()
+    from rankwise.devices import virtual
+
+    return virtual.unchecked()
 
 
 def device_memory(reset_peak: bool = False) -> memory.DeviceMemory:

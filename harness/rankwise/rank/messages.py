@@ -20,6 +20,7 @@ class Layout(NamedTuple):
     init: bool = True  # False for tests that make the default group themselves
     nodes: int = 1  # pretend machines
     spawned: bool = False  # each rank is a new interpreter, even where it could be forked
+    virtual_gpus: int = 0  # on each machine; with any, real ones are not used
 
 
 class Node(NamedTuple):

@@ -17,22 +17,25 @@ from rankwise.rank.groups import Groups
 from rankwise.rank.messages import Span
 from rankwise.verdict.events import (
     Entered,
+    Event,
     Fenced,
     GaveUp,
+    Queue,
     Received,
     Scrutiny,
     Stepped,
     Unobservable,
     Withdrawn,
 )
-from rankwise.verdict.operation import UNOBSERVED, Operation, OwnOp
-from rankwise.verdict.signature import Group, signature_of
+from rankwise.verdict.operation import UNOBSERVED, Operation, OwnOp, is_dropped_by_nccl
+from rankwise.verdict.signature import Group, on_nccl, signature_of
 
 if TYPE_CHECKING:
     from rankwise.rank.provenance import Locator
 
 _MOST_UNWAITED = 10_000
-_NOT_THE_TESTS = frozenset({"new_group", *get_args(OwnOp)})  # left out of `calls()` and traces
+# These are left out of `calls()` and traces.
+_NOT_THE_TESTS = frozenset({"new_group", "connect", "split_group", *get_args(OwnOp)})
 _traits_of: Callable[[Any], Traits] = traits_of  # an operation's tensors are torch's
 
 
@@ -46,13 +49,20 @@ class _Instruction(NamedTuple):
 
 @lru_cache(maxsize=4096)
 def _entered(
-    group: Group, fields: tuple[Any, ...], site: Place, stream: int | None, scrutiny: Scrutiny
+    group: Group,
+    fields: tuple[Any, ...],
+    site: Place,
+    stream: int | None,
+    scrutiny: Scrutiny,
+    queue: Queue,
 ) -> tuple[Entered, bytes]:
     """Make a call's event and its bytes, from an `Operation`'s fields with traits for tensors."""
     op, inputs, outputs, *rest = fields
     given, taken = list(map(outline_of, inputs)), list(map(outline_of, outputs))
     signature = signature_of(Operation(op, (), (), *rest), given, taken, group.members)
-    entered = Entered(group, signature, line_at(site), stream=stream, scrutiny=scrutiny)
+    if stream is not None:
+        signature = on_nccl(signature)
+    entered = Entered(group, signature, line_at(site), "", stream, scrutiny, queue)
     return entered, encode(entered)
 
 
@@ -66,7 +76,7 @@ class Observer:
         self.expects_failure: Callable[[], bool] | None = None
         self.launching: set[int] = set()  # the threads that are handing a call to the backend
         self.groups = Groups(rank, size, on_renumbering=self._stop_checking)
-        self._write = write
+        self._rank, self._write = rank, write
         self.begin(trace=False)
 
     def begin(self, trace: bool) -> None:
@@ -93,10 +103,13 @@ class Observer:
         caller: FrameType | None = None,
         stream: int | None = None,
         timed: bool = False,
+        queue: Queue = Queue.GROUP,
+        blameless: bool = False,
     ) -> int:
         """Report a call before it takes effect, and return the ticket that stands for it.
 
-        A `timed` call has a limit of its own, or is in a group with a short one.
+        A `timed` call has a limit of its own, or is in a group with a short one. A `blameless` one
+        only lets the others' calls be matched.
         """
         if self.expects_failure:
             self._stop_checking_if_expected()
@@ -105,12 +118,17 @@ class Observer:
         tensors = tuple(map(_traits_of, inputs)), tuple(map(_traits_of, outputs))
         fields = op, *tensors, reduce_op, root, peer, tag, tuple(sends), tuple(receives)
         scrutiny = Scrutiny.TIMED if timed else Scrutiny.FULL
-        if self.unchecked_blocks:
+        if self.unchecked_blocks or blameless:
             scrutiny = Scrutiny.NONE
-        entered, message = _entered(group, fields, site, stream, scrutiny)
+        entered, message = _entered(group, fields, site, stream, scrutiny, queue)
         if self.locator is not None:
             entered = entered._replace(provenance=self.locator.trace_back(caller))
             message = encode(entered)
+        if stream is not None and (
+            is_dropped_by_nccl(operation) or entered.signature.peer == self._rank
+        ):
+            self._record(entered)
+            return UNOBSERVED  # it meets no other rank
         handling = sys.exc_info()[1]
         if handling is not None:
             _, traceback = describe(handling)
@@ -121,8 +139,7 @@ class Observer:
             self._write(message)
         if op in _NOT_THE_TESTS:
             return ticket
-        for recorder in self.recorders:
-            recorder.append(entered)
+        self._record(entered)
         if direct and len(self._unwaited) < _MOST_UNWAITED:
             self._unwaited[ticket] = entered, site
         if op == "recv" and peer is None:
@@ -134,6 +151,9 @@ class Observer:
     def stepped(self, event: Stepped) -> None:
         with self.lock:
             self._write(encode(event))
+
+    def tell(self, event: Event) -> None:
+        self._write(encode(event))
 
     def withdraw(self, ticket: int) -> None:
         self.claimed(ticket)
@@ -154,6 +174,10 @@ class Observer:
         for ticket in tickets:
             self.claimed(ticket)
         return Wait(self, tickets, timed)
+
+    def waiting_on_device(self, tickets: Sequence[int], timed: bool) -> "Wait":
+        """A batch may hold calls that were not reported."""
+        return self.waiting(*(each for each in tickets if each != UNOBSERVED), timed=timed)
 
     def claimed(self, ticket: int) -> None:
         self._unwaited.pop(ticket, None)
@@ -221,6 +245,10 @@ class Observer:
         return bool(
             self._unwaited or self._waits or self.groups.renumbered or self.groups.has_hashed_names
         )
+
+    def _record(self, entered: Entered) -> None:
+        for recorder in self.recorders:
+            recorder.append(entered)
 
     def _stop_checking_if_expected(self) -> None:
         expects_failure = self.expects_failure  # another thread may clear it

@@ -18,9 +18,11 @@ from rankwise.devices import account
 from rankwise.patching import patch
 from rankwise.rank import (
     context,
+    device_work,
     environment,
     frames,
     inspection,
+    nccl_calls,
     reporting,
     stdio,
     store,
@@ -99,6 +101,7 @@ class RankProcess:
 
     def run(self, job: Job) -> None:
         (rank,) = self.ranks.values()
+        device_work.begin_test()
         self.run_rank(rank, job)
 
     def join_group(self, rank: int) -> None:
@@ -112,6 +115,9 @@ class RankProcess:
 
     def hold(self) -> None:
         self.orders.get()
+
+    def finish_device_work(self, rank: Rank) -> None:
+        device_work.finish(rank.observer)
 
     def read_line(self) -> str:
         return self._answers.get()
@@ -146,7 +152,9 @@ class RankProcess:
 
     def run_rank(self, rank: Rank, job: Job) -> None:
         rank.begin(job)
+        nccl_calls.forget_calls(rank.observer)
         try:
+            world.enter_device(self.placement, rank.number)
             if rank.number not in self._default_groups:
                 self._start(rank)
             if job.trace or job.strict:

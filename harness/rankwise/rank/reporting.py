@@ -7,10 +7,9 @@ import warnings
 import torch
 import torch.distributed as dist
 
-from rankwise.backends import Blocks
 from rankwise.dispatch import calls, groups, own
 from rankwise.dispatch.hooks import Stage
-from rankwise.rank import bare_groups, context, frames
+from rankwise.rank import bare_groups, context, frames, nccl_calls
 from rankwise.rank.groups import Followed, Groups
 from rankwise.verdict.operation import UNOBSERVED, Operation
 from rankwise.verdict.signature import Group
@@ -21,6 +20,8 @@ _DEFAULT_MILLISECONDS = dist.default_pg_timeout.total_seconds() * 1000
 @functools.cache
 def install() -> None:
     """Report the calls of whichever rank is running, from now on and in forks of this process."""
+    if torch.version.cuda or torch.cuda.is_initialized():
+        nccl_calls.install()
     calls.add_hook(Stage.REPORT, report_call)
     groups.add_hook(Stage.REPORT, report_group)
     bare_groups.install()
@@ -47,8 +48,6 @@ def report_call(proceed: calls.Proceed, call: calls.Call) -> dist.Work | None:
     if operation.op == "unknown":
         _warn_of_unknown(call)
         return proceed(call)
-    if rank.layout.backend.cuda_transport.wait_blocks is Blocks.STREAM and _is_on_cuda(operation):
-        call.stream = current_stream()
     asker = own.asker.get()
     if asker is not None:
         operation = Operation(asker)
@@ -61,7 +60,9 @@ def report_call(proceed: calls.Proceed, call: calls.Call) -> dist.Work | None:
             milliseconds = call.argument("timeout", -1)
             # Given none, `monitored_barrier` passes torch's default.
             timed = milliseconds < _DEFAULT_MILLISECONDS if milliseconds > 0 else followed.timed
-            call.ticket = observer.enter(followed.group, operation, call.caller, call.stream, timed)
+            call.ticket = observer.enter(
+                followed.group, operation, call.caller, call.stream, timed, call.queue
+            )
         return proceed(call)
     except BaseException:
         # A monitored barrier waits inside the call, so one that raises did take place.
@@ -115,15 +116,6 @@ def _make(
     if isinstance(process_group, dist.ProcessGroup):  # else the rank is no member
         known.note(process_group, followed)
     return process_group, store
-
-
-def current_stream() -> int:
-    return int(torch.cuda.current_stream().cuda_stream)
-
-
-def _is_on_cuda(operation: Operation) -> bool:
-    tensors = operation.inputs or operation.outputs
-    return bool(tensors) and isinstance(tensors[0], torch.Tensor) and tensors[0].is_cuda
 
 
 def _warn_of_unknown(call: calls.Call) -> None:

@@ -4,8 +4,8 @@ import os
 import traceback
 
 from rankwise import fake
-from rankwise.devices import account
-from rankwise.rank import context, frames, stdio, store
+from rankwise.devices import account, gpus
+from rankwise.rank import context, device_work, frames, stdio, store
 from rankwise.rank.channel import encode
 from rankwise.rank.context import Rank
 from rankwise.rank.messages import Aside, Job, Probe, Turn
@@ -27,7 +27,14 @@ class ThreadRanksProcess(RankProcess):
         states: list[fake.RankState] = [self, stdio.Descriptors()]
         states += self.runner.prepare(self.placement.layout)
         observers = [rank.observer for rank in self.ranks.values()]
+        if not gpus.are_virtual():
+            self._world = fake.ThreadWorld(len(self.ranks), observers, states)
+            return
+        from rankwise.rank import virtual_gpus
+
+        states.insert(0, virtual_gpus.rank_state())
         self._world = fake.ThreadWorld(len(self.ranks), observers, states)
+        virtual_gpus.use_threads(self._world)
 
     def enter(self, rank: int) -> None:
         context.running = self.ranks[rank]
@@ -46,6 +53,7 @@ class ThreadRanksProcess(RankProcess):
 
         self._unfinished = len(self.ranks)
         self._released = False
+        device_work.begin_test()
         try:
             self._world.start(body, job.seed)
         except Exception as error:  # such as the system's limit on threads

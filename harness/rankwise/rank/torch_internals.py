@@ -8,6 +8,7 @@ import importlib
 from collections.abc import Callable, Sequence
 from datetime import timedelta
 from operator import attrgetter
+from types import FrameType
 from typing import Any
 
 import torch
@@ -103,6 +104,19 @@ def holds(group: object, backend: object) -> bool:
     if not isinstance(group, dist.ProcessGroup) or isinstance(backend, dist.ProcessGroup):
         return False
     return any(group._get_backend(device) is backend for device in group._device_types)
+
+
+def has_nccl(group: Any) -> bool:
+    """Say whether NCCL carries a group's calls on cuda. Newer releases have several of it."""
+    cuda = torch.device("cuda")
+    return cuda in group._device_types and "nccl" in group._get_backend(cuda).name()
+
+
+def keeps_work_in_cpp(caller: FrameType | None) -> bool:
+    """Say whether a call from this frame is one whose work never reaches Python."""
+    if caller is None or caller.f_code.co_filename.endswith(CALLS_OPERATORS):
+        return True
+    return caller.f_code.co_name in (RUNS_BACKWARD, *WAIT_IN_CPP)
 
 
 def timeout_of(backend: Any) -> timedelta:

@@ -1,4 +1,4 @@
-"""The hooks that find out when a process rank waits for gloo or NCCL.
+"""The hooks that find out when a process rank waits for gloo. NCCL has `nccl_calls`.
 
 Python waits on a work or a future, a functional collective on a tensor, and DDP in C++. A thread
 group needs none of this, as every wait for one of its calls reaches code of its own.
@@ -14,12 +14,11 @@ from weakref import WeakKeyDictionary
 import torch
 import torch.distributed as dist
 
-from rankwise.backends import LONGEST_SHORT_TIMEOUT, Blocks
+from rankwise.backends import LONGEST_SHORT_TIMEOUT
 from rankwise.dispatch import calls, internals, waits
 from rankwise.dispatch.hooks import Stage
 from rankwise.rank import context, torch_internals
 from rankwise.rank.observer import Observer, Wait
-from rankwise.rank.reporting import current_stream
 from rankwise.verdict.operation import UNOBSERVED
 
 # Results that are never waited for are forgotten once there are this many.
@@ -62,27 +61,20 @@ class WaitTracker:
 
     def follow_call(self, proceed: calls.Proceed, call: calls.Call) -> dist.Work | None:
         ticket = call.ticket
-        if ticket == UNOBSERVED or context.running is None:
+        if ticket == UNOBSERVED or context.running is None or call.stream is not None:
             return proceed(call)
         observer = context.running.observer
-        op = call.operation.op
-        # A monitored barrier waits inside the call, and NCCL connects there.
-        if op == "monitored_barrier" or call.stream is not None:
+        if call.operation.op == "monitored_barrier":  # it waits inside the call
             with Wait(observer, (ticket,)):
                 work = proceed(call)
         else:
             work = proceed(call)
 
-        if not self._note_caller(observer, call):
-            observer.claimed(ticket)
-        elif work is not None:
+        if self._note_caller(observer, call) and work is not None:
             self._tickets[work] = ticket
             self._latest_works[threading.get_ident()] = work
         else:
             observer.claimed(ticket)
-            # NCCL returns no work for a blocking collective, nor for a message in a batch.
-            if call.stream is not None and op not in ("send", "recv"):
-                observer.fence(ticket, call.stream)
         return work
 
     def wait(
@@ -97,9 +89,6 @@ class WaitTracker:
         has_timeout = any(args) or any(kwargs.values())
         with observer.waiting(ticket, timed=has_timeout):
             result = proceed(handle, *args, **kwargs)
-        on_streams = rank.layout.backend.cuda_transport.wait_blocks is Blocks.STREAM
-        if on_streams and isinstance(handle, dist.Work):
-            observer.fence(ticket, current_stream())
         if observer.receives_from_any(ticket) and isinstance(handle, dist.Work):
             observer.received(ticket, torch_internals.source_of(handle))
         return result

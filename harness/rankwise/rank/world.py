@@ -24,33 +24,33 @@ def choose_device(placement: Placement, rank: int) -> torch.device:
 
 
 def gpu_of(placement: Placement, rank: int) -> int:
-    return placement.gpus[rank % len(placement.gpus)]
+    # Pretend machines share the real GPUs, but each has its own virtual ones.
+    place = placement.node_of(rank).local_rank if placement.layout.virtual_gpus else rank
+    return placement.gpus[place % len(placement.gpus)]
 
 
 def enter_thread(placement: Placement, rank: int) -> None:
     """Make the settings that torch keeps for each thread."""
     if os.environ["OMP_NUM_THREADS"] == "1":  # a forked rank's torch was loaded before it was set
         torch.set_num_threads(1)
-    if placement.gpus and placement.layout.init:  # else the test picks its own, as under torchrun
+    if placement.gpus or placement.layout.device == "sim":
+        # Else backward moves to a thread of torch's own, where its calls have no line or stack.
+        torch.autograd.set_multithreading_enabled(False)
+
+
+def enter_device(placement: Placement, rank: int) -> None:
+    """Each test starts on the rank's own GPU. With no group, it picks one, as under torchrun."""
+    if placement.gpus and placement.layout.init:
         torch.cuda.set_device(gpu_of(placement, rank))
-    if placement.layout.device == "sim":
-        torch.autograd.set_multithreading_enabled(False)  # else backward moves to another thread
 
 
 def join_group(placement: Placement, rank: int, store: dist.Store) -> None:
     size = placement.layout.size
-    backend = placement.layout.backend
-    carriers = backend.torch_name
+    carriers = placement.layout.backend.torch_name
     if ":" in carriers and placement.layout.device == "sim":
         carriers += ",sim:gloo"
-    dist.init_process_group(
-        carriers,
-        store=store,
-        rank=rank,
-        world_size=size,
-        timeout=NEVER,
-        device_id=torch.device("cuda", gpu_of(placement, rank)) if backend.needs_own_gpus else None,
-    )
+    # No `device_id`: NCCL would then need every rank for each new group, and have one queue.
+    dist.init_process_group(carriers, store=store, rank=rank, world_size=size, timeout=NEVER)
 
 
 def seed_rank(seed: int, rank: int, device: torch.device) -> None:

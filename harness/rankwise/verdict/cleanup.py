@@ -17,6 +17,7 @@ class Cleanup:
     def __init__(self, judge: Judge) -> None:
         self._evidence = evidence = judge.evidence
         evidence.release()
+        self._had_races = bool(evidence.races)
         self._cleaning = [
             rank
             for rank, progress in enumerate(evidence.ranks)
@@ -41,6 +42,8 @@ class Cleanup:
         evidence, ranks = self._evidence, self._evidence.ranks
         if evidence.disagree:
             return evidence.mismatch() if self._in_step else None
+        if evidence.races and not self._had_races:
+            return verdicts.race(ranks, evidence.races)
         if any(ranks[rank].exited for rank in self._cleaning):
             return verdicts.crash(ranks)
         failures = {}

@@ -3,6 +3,7 @@
 from enum import Enum, auto
 from typing import Literal, NamedTuple
 
+from rankwise.verdict.race import Race
 from rankwise.verdict.signature import Group, Signature
 
 Phase = Literal["setup", "call", "teardown"]
@@ -40,6 +41,14 @@ class Provenance(NamedTuple):
     lines: Stack | None  # the user's own, if a strict check holds all ranks to them
 
 
+class Queue(Enum):
+    """Where NCCL queues a call."""
+
+    GROUP = auto()
+    PAIR = auto()  # a message outside a batch, in a group that is bound to no device
+    BATCH = auto()  # with the group's latest call, as both belong to one batch
+
+
 class Entered(NamedTuple):
     """A call was made. Its ticket is the number of calls the rank made before it in this test."""
 
@@ -49,6 +58,7 @@ class Entered(NamedTuple):
     handling: str = ""  # the traceback of the exception that the rank was handling, if any
     stream: int | None = None  # the CUDA stream, if it is NCCL's and so does not block the rank
     scrutiny: Scrutiny = Scrutiny.FULL
+    queue: Queue = Queue.GROUP
     provenance: Provenance | None = None
 
     @property
@@ -79,6 +89,14 @@ class Fenced(NamedTuple):
 
     ticket: int
     stream: int
+
+
+class Raced(NamedTuple):
+    """Virtual GPUs found a race, between accesses from these lines."""
+
+    race: Race
+    earlier: SourceLine | None
+    now: SourceLine | None
 
 
 class Withdrawn(NamedTuple):
@@ -154,6 +172,7 @@ Event = (
     Entered
     | Stepped
     | Fenced
+    | Raced
     | Withdrawn
     | GaveUp
     | Received

@@ -12,7 +12,9 @@ from rankwise.verdict.events import (
     Fenced,
     Finished,
     GaveUp,
+    Phase,
     PhaseEnded,
+    Raced,
     Received,
     Scrutiny,
     Stalled,
@@ -41,6 +43,8 @@ class Evidence:
         self.checked = checked  # whether calls can give a mismatch or a deadlock
         self.outcomes: set[str] = set()  # of every phase that any rank has ended
         self.crashed = False
+        self.races: dict[int, tuple[Phase, Raced]] = {}  # each rank's first
+        self._minds_races = checked  # even once its calls can no longer be followed
         self.stalled = False  # no thread rank can run
         self._cut_short: list[int] = []  # a rank for each phase that did not pass
         self._released = False
@@ -170,8 +174,14 @@ class Evidence:
         progress.status = None
         progress.last_site = entered.site
         progress.unconfirmed = meeting
-        if entered.stream is not None:
-            self.streams.issue(rank, entered.stream, meeting)
+        if entered.stream is not None and entered.scrutiny is Scrutiny.FULL:
+            self.streams.issue(rank, entered, meeting)
+
+    def _note_race(self, rank: int, raced: Raced) -> None:
+        first = self.races.get(rank)
+        # One access may race with several, and the last of those is the one to wait for.
+        if self._minds_races and (first is None or first[1].race.now == raced.race.now):
+            self.races[rank] = self.ranks[rank].phase, raced
 
     def _note_step(self, rank: int, event: Event) -> None:
         progress = self.ranks[rank]
@@ -183,6 +193,8 @@ class Evidence:
                 if not self.ledger.disputed:
                     position = self.ledger.position(rank, event.group)
                     self.replicas.note(rank, progress.phase, position, event)
+            case Raced():
+                self._note_race(rank, event)
             case Withdrawn():
                 self.ledger.withdraw(rank, event.ticket)
             case GaveUp():

@@ -17,6 +17,7 @@ class Trouble(Enum):
     """What is certain to keep the test from passing, in order of precedence."""
 
     MISMATCH = "mismatch"
+    RACE = "race"
     CRASH = "crash"
     ERROR = "error"
     DEADLOCK = "deadlock"
@@ -45,6 +46,8 @@ class Judge:
         evidence = self.evidence
         if evidence.checked and evidence.disagree:
             return Trouble.MISMATCH
+        if evidence.races:
+            return Trouble.RACE
         if evidence.crashed:
             return Trouble.CRASH
         if "failed" in evidence.outcomes:
@@ -74,7 +77,7 @@ class Judge:
         """Whether knowing who waits for what could lead to a ruling."""
         evidence = self.evidence
         troubled = evidence.crashed or evidence.streams.ring or evidence.outcomes - {"passed"}
-        return bool(evidence.ledger or evidence.disagree or troubled)
+        return bool(evidence.ledger or evidence.disagree or evidence.races or troubled)
 
     def rule(self, impatient: bool = False) -> Ruling | None:
         """The outcome, or None while it may still change. An impatient judge rules on trouble."""
@@ -94,6 +97,8 @@ class Judge:
             return None
         if trouble is Trouble.MISMATCH:
             return evidence.mismatch()
+        if trouble is Trouble.RACE:
+            return verdicts.race(evidence.ranks, evidence.races)
         if trouble is Trouble.CRASH:
             return verdicts.crash(evidence.ranks)
         return self._rule_on_error(standstill, impatient)

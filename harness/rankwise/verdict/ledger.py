@@ -2,11 +2,12 @@
 
 from typing import NamedTuple
 
-from rankwise.verdict.events import Entered, Phase
+from rankwise.verdict.events import Entered, Phase, Queue
 from rankwise.verdict.mailbox import Mailbox, agree
 from rankwise.verdict.meeting import MAKING, Arrival, Meeting, Need
 from rankwise.verdict.paths import Partings, is_crossed
 from rankwise.verdict.signature import Group
+from rankwise.verdict.tags import IgnoredTags
 
 
 class _Address(NamedTuple):
@@ -14,7 +15,7 @@ class _Address(NamedTuple):
 
     group: Group
     receiver: int
-    tag: int
+    tag: int | str  # NCCL ignores tags, but a pair's own queue never meets the group's
 
 
 class Ledger:
@@ -31,6 +32,7 @@ class Ledger:
         self._collectives: dict[tuple[Group, int], Meeting] = {}
         self._mailboxes: dict[_Address, Mailbox] = {}
         self._makings: dict[str, Meeting] = {}  # by the group's name
+        self._ignored_tags = IgnoredTags()
 
     def __bool__(self) -> bool:
         """Whether any call is unmatched or disputed."""
@@ -182,7 +184,7 @@ class Ledger:
 
     def _pair(self, kept: Meeting, other: Meeting) -> None:
         """Join a send and its receive, in either order."""
-        fits = agree(kept.first, other.first)
+        fits = agree(kept.first, other.first) and self._ignored_tags.fit(kept.first, other.first)
         self._forget(kept)
         self._forget(other)
         kept.arrivals.update(other.arrivals)
@@ -199,7 +201,9 @@ class Ledger:
         self.disputed.pop(message, None)
         del message.arrivals[arrival.rank]
         for other in message.arrivals.values():
-            self._post(other)
+            unpaired_again = self._post(other)
+            if self._latest[other.rank] is message:  # its backend may refuse it too
+                self._latest[other.rank] = unpaired_again
 
     def _drop_if_empty(self, address: _Address) -> None:
         if not self._mailboxes[address]:
@@ -221,4 +225,7 @@ def _address(arrival: Arrival) -> _Address:
     receiver = arrival.rank
     if signature.op == "send" and signature.peer is not None:
         receiver = signature.peer
-    return _Address(arrival.entered.group, receiver, signature.tag)
+    entered = arrival.entered
+    if entered.stream is None:
+        return _Address(entered.group, receiver, signature.tag)
+    return _Address(entered.group, receiver, "pair" if entered.queue is Queue.PAIR else "group")

@@ -19,6 +19,7 @@ Op = Literal[
     "all_to_all_single",
     "barrier",
     "broadcast",
+    "connect",  # NCCL's, at the first call of a group
     "gather",
     "gather_into_tensor",
     "monitored_barrier",
@@ -30,6 +31,7 @@ Op = Literal[
     "reduce_scatter_tensor_coalesced",
     "scatter",
     "send",
+    "split_group",
     "unknown",  # of a torch that is newer than rankwise; never reported
 ]
 
@@ -62,6 +64,16 @@ class Operation(NamedTuple):
     tag: int = 0
     input_splits: Sequence[int] = ()  # all_to_all_single: rows for each rank; empty when even
     output_splits: Sequence[int] = ()
+
+
+_DROPPED_IF_EMPTY = ("all_gather", "all_reduce", "broadcast", "reduce")  # and their other forms
+
+
+def is_dropped_by_nccl(operation: Operation) -> bool:
+    """Whether it is an empty collective, which never runs. The others are made of messages."""
+    if not operation.op.startswith(_DROPPED_IF_EMPTY):
+        return False
+    return all(0 in tensor.shape for tensor in (*operation.inputs, *operation.outputs))
 
 
 class Watcher(Protocol):

@@ -50,6 +50,7 @@ class Signature(NamedTuple):
     tag: int = 0
     sends: Counts | None = None
     receives: Counts | None = None
+    by_count: bool = False  # the backend sees how many elements a tensor has, and not its shape
     memory: Memory = Memory()  # not in its text, unless a report finds it at fault
 
     def __str__(self) -> str:
@@ -68,6 +69,9 @@ class Signature(NamedTuple):
     @property
     def terms(self) -> object:
         """What must be equal on all ranks. An all-to-all's counts are compared in pairs instead."""
+        if self.sends is None and self.by_count:
+            counts = tuple((spec.dtype, spec.numel) for spec in self.tensors)
+            return self.op, counts, self.reduce_op, self.root, self.peer, self.memory.terms
         if self.sends is None:
             return self[:-1], self.memory.terms
         return self.op, *(spec.dtype for spec in self.tensors), self.memory.terms
@@ -96,9 +100,13 @@ def signature_of(
     root = _global_rank(operation.root, members)
     peer = _global_rank(operation.peer, members)
     memory = memory_of(op, given, taken, size)
-    return Signature(
-        op, tensors, operation.reduce_op, root, peer, operation.tag, sends, receives, memory
-    )
+    reduce_op, tag = operation.reduce_op, operation.tag
+    return Signature(op, tensors, reduce_op, root, peer, tag, sends, receives, memory=memory)
+
+
+def on_nccl(signature: Signature) -> Signature:
+    """The same call, by NCCL's rules. It refuses by itself the strides that gloo would misread."""
+    return signature._replace(by_count=True, memory=signature.memory._replace(misread=False))
 
 
 def count_for(counts: Counts | None, member: int) -> int | None:

@@ -1,16 +1,21 @@
 """Finds deadlocks on the device, where NCCL's calls wait while the ranks themselves run ahead.
 
-Waiting for a call only fences the current CUDA stream: what is later issued on it starts once
-that call is done. So calls can all be matched, and still wait for each other in a ring.
+A call starts once these are done: the calls that its CUDA stream has waited for, the one before it
+in its queue, and, as NCCL promises no more, the rank's earlier calls in other groups. So calls can
+all be matched, and still wait for each other in a ring.
 """
 
 from collections import OrderedDict
 from weakref import WeakKeyDictionary
 
+from rankwise.verdict.events import Entered, Queue
 from rankwise.verdict.ledger import Ledger
 from rankwise.verdict.meeting import Meeting
+from rankwise.verdict.signature import Group
 
 _REMEMBERED = 1024  # a wait for a call that is older than this many fences nothing
+
+_QueueId = tuple[Group, int | None]  # and the peer, if it is a pair's own
 
 
 class Streams:
@@ -21,19 +26,42 @@ class Streams:
         self._ledger = ledger
         self._recent: dict[int, OrderedDict[int, Meeting]] = {}
         self._fences: dict[tuple[int, int], list[Meeting]] = {}  # by rank and stream
+        # By rank: the last call or batch of each queue, and what its latest batch is behind.
+        self._tails: dict[int, dict[_QueueId, list[Meeting]]] = {}
+        self._before_batch: dict[int, list[Meeting]] = {}
         self._behind: WeakKeyDictionary[Meeting, list[tuple[int, Meeting]]] = WeakKeyDictionary()
 
-    def issue(self, rank: int, stream: int, meeting: Meeting) -> None:
-        """Note a call that starts once the stream's earlier work is done."""
+    def issue(self, rank: int, entered: Entered, meeting: Meeting) -> None:
+        """Note a call that NCCL has queued."""
         recent = self._recent.setdefault(rank, OrderedDict())
         recent[meeting.arrivals[rank].ticket] = meeting
         if len(recent) > _REMEMBERED:
             recent.popitem(last=False)
-        earlier = [(rank, fence) for fence in self._fences.get((rank, stream), ())]
+        # A call that was withdrawn has left its meeting, or comes back to it now.
+        ahead = (each for each in self._enqueue(rank, entered, meeting) if rank in each.arrivals)
+        earlier = [(rank, each) for each in ahead if each is not meeting]
         behind = self._behind[meeting] = self._behind.get(meeting, []) + earlier
         if len(meeting.arrivals) > 1 and not self.ring:
             self.ring = self._ring_through(meeting)
         behind[:] = [pair for pair in behind if not self._done(pair[1])]
+        tails = self._tails[rank]
+        for queue in [queue for queue, last in tails.items() if all(map(self._done, last))]:
+            del tails[queue]
+
+    def _enqueue(self, rank: int, entered: Entered, meeting: Meeting) -> list[Meeting]:
+        """Returns the calls that it is directly behind."""
+        tails = self._tails.setdefault(rank, {})
+        own = entered.group, entered.signature.peer if entered.queue is Queue.PAIR else None
+        if entered.queue is Queue.BATCH:
+            tails.setdefault(own, []).append(meeting)
+            return self._before_batch.get(rank, [])
+        ahead = list(self._fences.get((rank, entered.stream or 0), ()))
+        for queue, last in tails.items():
+            if queue == own or queue[0] != entered.group:
+                ahead += last
+        tails[own] = [meeting]
+        ahead = self._before_batch[rank] = list(dict.fromkeys(ahead))
+        return ahead
 
     def fence(self, rank: int, stream: int, ticket: int) -> None:
         """Note that a stream now waits for a call."""

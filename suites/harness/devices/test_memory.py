@@ -73,7 +73,6 @@ def allocate_on_cuda(monkeypatch):
     process = sim.Account()
     monkeypatch.setattr(account, "_outside_ranks", sim.Account())
     monkeypatch.setattr(account, "_find_account", lambda: None)
-    monkeypatch.setattr(account, "_cuda_bytes_charged", 0)
     monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
     monkeypatch.setattr(torch.cuda, "memory_allocated", lambda gpu: process.current)

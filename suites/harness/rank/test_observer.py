@@ -10,13 +10,13 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from rankwise.backends import GLOO, NCCL
+from rankwise.backends import GLOO
 from rankwise.dispatch.calls import Call
 from rankwise.dispatch.groups import GroupRequest
 from rankwise.rank import context, frames, reporting, waiting
 from rankwise.rank.messages import Layout
 from rankwise.rank.observer import Observer
-from rankwise.verdict.events import Entered, Fenced, GaveUp, Received, Unobservable, Withdrawn
+from rankwise.verdict.events import Entered, GaveUp, Received, Unobservable, Withdrawn
 from rankwise.verdict.operation import Operation
 
 ALL_REDUCE = Operation("all_reduce", [torch.ones(2, 3)], reduce_op="SUM")
@@ -138,13 +138,6 @@ def test_a_caller_waits_for_as_long_as_it_stays_on_the_instruction_that_made_the
 
     assert call_and_wait_in_cpp() == (1,)
     assert one.waits() is None
-
-
-def test_a_wait_on_nccl_orders_the_current_stream(one, world, monkeypatch):
-    context.running.layout = Layout(4, NCCL, "cuda")
-    monkeypatch.setattr(waiting, "current_stream", lambda: 7)
-    one.wait(one.call(world, ALL_REDUCE))
-    assert one.sent[1:] == [Fenced(1, 7)]
 
 
 def test_a_call_names_the_exception_that_is_being_handled(one, world):

@@ -128,7 +128,9 @@ def _cause(earlier: _Noted, now: _Noted, home_slot: int) -> Cause:
         return Cause.DOWNLOAD if earlier.writes else Cause.UPLOAD
     if earlier.freed:
         return Cause.RECYCLED if earlier.slot == home_slot else Cause.FREED
-    return Cause.COLLECTIVE if earlier.job else Cause.STREAMS
+    # A blocking collective runs on its caller's stream, and has no work to wait for.
+    on_its_own = streams.is_private(earlier.slot // torch.cuda.device_count())
+    return Cause.COLLECTIVE if earlier.job and on_its_own else Cause.STREAMS
 
 
 def _place(address: int, line: int) -> Place | None:

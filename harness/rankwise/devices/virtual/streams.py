@@ -29,6 +29,10 @@ def private_stream(device: torch.device | int, name: str) -> torch.cuda.Stream:
     return stream
 
 
+def is_private(stream_id: int) -> bool:
+    return stream_id >= _FIRST_PRIVATE
+
+
 def free_private_ids() -> None:
     """Every clock is as long as the highest id in use."""
     for stream_id, (_, stream) in list(_private.items()):

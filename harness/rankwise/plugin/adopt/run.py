@@ -104,6 +104,7 @@ class AdoptedRun(ItemRun):
             seconds = self._options.timeout
         check = self._options.selection.defaults.get("check", True)
         self.plan = replace(self.plan, size=int(case.world_size), timeout=seconds, check=check)
+        self.plan = replace(self.plan, virtual_gpus=self._options.virtual_gpus)
         folder = tempfile.TemporaryDirectory(prefix="rankwise-")
         self.item.addfinalizer(folder.cleanup)
         arguments = torch_internals.arguments_of(case)

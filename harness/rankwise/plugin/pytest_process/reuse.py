@@ -104,7 +104,8 @@ class CrewPool:
         if plan and plan.layout == layout:
             return False
         processes = sum(each.size for each in self._idle if not each.backend.shares_process)
-        return uses_gpus(layout) or processes > self._options.most_processes
+        leases = uses_gpus(layout) and not layout.virtual_gpus
+        return leases or processes > self._options.most_processes
 
     def _narrow(
         self, pooled: PooledCrew, nextitem: pytest.Item | None, output: Output

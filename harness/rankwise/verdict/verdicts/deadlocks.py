@@ -1,17 +1,23 @@
 """`deadlock`: calls that are proved never to complete."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 
+from rankwise.verdict.events import Queue
 from rankwise.verdict.meeting import Arrival, Meeting, Need
 from rankwise.verdict.stuck import Standstill
 from rankwise.verdict.text import fold, labelled_rows, name_ranks, paragraphs, table
 from rankwise.verdict.verdicts import parts
 from rankwise.verdict.verdicts.verdict import Ranks, Verdict, on_calls
 
+_ON_THE_HOST = {
+    "connect": "A group's first call on a GPU needs every rank, even if it is a batch of messages.",
+    "split_group": "With device_id, every rank must join the making of a group, members or not.",
+}
+
 
 def abandoned(ranks: Ranks, needs: dict[Meeting, Need], gone: Iterable[int]) -> Verdict:
     """Calls that can never be matched, because the ranks they need have finished."""
-    arrivals = [each for meeting in needs for each in meeting.arrivals.values()]
+    arrivals = [each for meeting in needs for each in meeting.checked.values()]
     oldest: dict[int, Arrival] = {}
     for arrival in sorted(arrivals, key=lambda each: each.ticket):
         oldest.setdefault(arrival.rank, arrival)
@@ -23,7 +29,8 @@ def abandoned(ranks: Ranks, needs: dict[Meeting, Need], gone: Iterable[int]) -> 
     if idle:
         rows.append((name_ranks(idle), "finished"))
     cause = f"{name_ranks(blamed)} finished without joining {_title(next(iter(needs)))}"
-    body = paragraphs("\n".join(table(rows)), parts.while_handling(oldest.values()))
+    shown = oldest.values()
+    body = paragraphs("\n".join(table(rows)), _rules_of_nccl(shown), parts.while_handling(shown))
     return on_calls("deadlock", ranks, oldest.values(), blamed, cause, body)
 
 
@@ -32,7 +39,9 @@ def cycle(ranks: Ranks, standstill: Standstill) -> Verdict:
     blamed = tuple(standstill.in_cycles())
     arrivals = [meeting.arrivals[rank] for rank, meeting in standstill.waits.items()]
     verb = "wait for each other" if len(blamed) > 1 else "waits for itself"
-    body = paragraphs(parts.who_waits(standstill), parts.while_handling(arrivals))
+    body = paragraphs(
+        parts.who_waits(standstill), _rules_of_nccl(arrivals), parts.while_handling(arrivals)
+    )
     return on_calls("deadlock", ranks, arrivals, blamed, f"{name_ranks(blamed)} {verb}", body)
 
 
@@ -42,12 +51,35 @@ def ring(ranks: Ranks, fences: Sequence[tuple[int, Meeting]]) -> Verdict:
     rows = ((each.rank, (f"in {each.entered.group}", *parts.call_cells(each))) for each in arrivals)
     blamed = tuple(sorted({arrival.rank for arrival in arrivals}))
     cause = f"the CUDA streams of {name_ranks(blamed)} wait for each other"
-    return on_calls("deadlock", ranks, arrivals, blamed, cause, parts.rank_table(rows))
+    body = paragraphs(parts.rank_table(rows), _rule_broken(arrivals))
+    return on_calls("deadlock", ranks, arrivals, blamed, cause, body)
+
+
+def _rule_broken(arrivals: Sequence[Arrival]) -> str:
+    if len({arrival.entered.group for arrival in arrivals}) > 1:
+        return (
+            "  NCCL needs the calls of different groups in one order on all ranks, even async ones."
+        )
+    return (
+        "  NCCL runs calls in the order of issue, and buffers no send. Put the messages in one\n"
+        "  dist.batch_isend_irecv, or have one side send while the other receives."
+    )
+
+
+def _rules_of_nccl(arrivals: Collection[Arrival]) -> str:
+    """What is behind a wait that gloo would not have had."""
+    rules = [_ON_THE_HOST.get(arrival.signature.op) for arrival in arrivals]
+    messages = [each.entered for each in arrivals if each.signature.op in ("send", "recv")]
+    if len({each.queue is Queue.PAIR for each in messages if each.stream is not None}) > 1:
+        rules.append("Without device_id, a message in a batch never meets one outside a batch.")
+    return "\n".join(f"  {rule}" for rule in dict.fromkeys(rules) if rule)
 
 
 def _title(meeting: Meeting) -> str:
     if meeting.is_message:
         return f"a {meeting.first.signature.op} in {meeting.group}"
+    if meeting.first.signature.op in _ON_THE_HOST:
+        return f"NCCL's {meeting.first.signature.op} of {meeting.group}"
     if meeting.is_collective:
         return f"collective #{meeting.position} of {meeting.group}"
     return f"the making of {meeting.group}"

@@ -11,6 +11,9 @@ from rankwise.verdict.verdicts import parts
 from rankwise.verdict.verdicts.verdict import Ranks, Verdict, on_calls
 
 _RAW_MEMORY = "  The backend moves raw memory, whatever the strides. Pass tensor.contiguous()."
+_IGNORED_TAGS = (
+    "  NCCL ignores tags, and pairs messages as they come. Receive them in the order sent."
+)
 
 
 def mismatch(ranks: Ranks, meeting: Meeting, last_agreed: Meeting | None) -> Verdict:
@@ -21,6 +24,8 @@ def mismatch(ranks: Ranks, meeting: Meeting, last_agreed: Meeting | None) -> Ver
     if meeting.is_message:
         cause = f"a send and its receive disagree, in {meeting.group}"
         blamed = tuple(sorted(arrivals))
+        if len({arrival.signature.tag for arrival in arrivals.values()}) > 1:
+            lines.append(_IGNORED_TAGS)
     else:
         cause, blamed, notes = _diagnose(meeting)
         lines += [*notes, *_surroundings(meeting, last_agreed)]

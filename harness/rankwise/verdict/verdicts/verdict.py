@@ -9,7 +9,7 @@ from rankwise.verdict.meeting import Arrival
 from rankwise.verdict.progress import Progress
 from rankwise.verdict.text import paragraphs
 
-Kind = Literal["error", "crash", "mismatch", "deadlock", "timeout"]
+Kind = Literal["error", "crash", "mismatch", "deadlock", "race", "timeout"]
 Ranks = Sequence[Progress]
 
 
