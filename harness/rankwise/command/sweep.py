@@ -68,6 +68,9 @@ class Sweep:
         except TooFewGpus as shortage:
             _say(f"rankwise: left out, as it {shortage}.")
             return "s"
+        except SettingError as error:  # the virtual GPUs could not be built
+            _say(f"rankwise: left out, as {error}")
+            return "s"
         except RankFailure as failure:
             _say("", str(failure), "", f"rankwise: failed on {ranks}")
             return "F"
