@@ -134,7 +134,7 @@ ERROR: --ranks=0: 0 is not a rank count. Use 1 or more.
 ERROR: --ranks=two: 'two' is not a rank count. Write counts like 3, 1,2,4 or 1-8.
 ERROR: --ranks=: '' is not a rank count. Write counts like 3, 1,2,4 or 1-8.
 ERROR: --ranks=1-99999999999: 99999999999 thread ranks are more than the limit of 4096. For ranked tests under pytest, the ini key rank_max_threads raises it.
-ERROR: --rank-backend=glo: 'glo' is not a backend. Use gloo, threads or nccl.
+ERROR: --rank-backend=glo: 'glo' is not a backend. Use gloo, threads, nccl or nccl-only.
 ERROR: --rank-device=gpu: 'gpu' is not a device. Use cpu, sim or cuda.
 ERROR: --rank-timeout=0: 0.0 is not a timeout. Use a number of seconds above 0.
 ERROR: --rank-timeout=5m: '5m' is not a timeout. Use a number of seconds above 0.
@@ -156,7 +156,7 @@ test_it: @pytest.mark.ranks(0): 0 is not a rank count. Use 1 or more.
 test_it: @pytest.mark.ranks('2'): '2' is not a rank count. Write 2, without quotes.
 test_it: @pytest.mark.ranks([1, 2]): [1, 2] is not a rank count. Give each count by itself, as in ranks(1, 2) or ranks(*sizes).
 test_it: @pytest.mark.ranks(2, size=2): there is no keyword 'size'. Give rank counts by position, as in ranks(1, 2), and any of backend, device, timeout, only, init, nodes, start, check by name.
-test_it: @pytest.mark.ranks(backend='mpi'): 'mpi' is not a backend. Use gloo, threads or nccl.
+test_it: @pytest.mark.ranks(backend='mpi'): 'mpi' is not a backend. Use gloo, threads, nccl or nccl-only.
 test_it: @pytest.mark.ranks(only='yes'): only='yes' is not a switch. Use True or False.
 test_it: @pytest.mark.ranks(65): 65 process ranks are more than the limit of 64. Use the threads backend. For ranked tests under pytest, the ini key rank_max_processes raises it.""",
     )
