@@ -30,22 +30,21 @@ class Forward:
         self.state.bucket.install(guest, self._attached())
 
     def lend(self) -> list[torch.Tensor]:
-        """Give the parameters to code outside the unit. They stay whole while it holds them."""
+        """Give the parameters to code outside the unit's own forward, until `end_loan`."""
         self.wait()
         self.state.lent = True
-        self.state.full.forget()
         return self._attached()
+
+    def end_loan(self) -> None:
+        """They stay whole for as long as a graph holds them."""
+        self._warn_if_written()
+        self.state.full.forget()
 
     def finish(self, output: Any, *, free: bool) -> tuple[Any, bool]:
         """Return the output to give the caller, and whether a backward can pass through it."""
         state = self.state
         state.in_forward = False
-        if state.full.was_written():
-            warnings.warn(
-                "A sharded module wrote to its parameters during forward. The write reached a "
-                "temporary copy and is lost. Write inside summon_full_params instead.",
-                stacklevel=1,
-            )
+        self._warn_if_written()
         leaves: list[Any] = []
 
         def note(leaf: Any) -> Any:
@@ -74,6 +73,14 @@ class Forward:
         if free and not state.lent:
             state.full.free()
         return map_leaves(lambda leaf: tensors.get(id(leaf), leaf), output), True
+
+    def _warn_if_written(self) -> None:
+        if self.state.full.was_written():
+            warnings.warn(
+                "A sharded module wrote to its parameters during forward. The write reached a "
+                "temporary copy and is lost. Write inside summon_full_params instead.",
+                stacklevel=1,
+            )
 
     def _attached(self) -> list[torch.Tensor]:
         """The parameters, tied into the graph so that their gradients are reduced."""

@@ -12,8 +12,9 @@ from typing import Any, NoReturn
 import torch
 
 from shardwise.params.bucket import Bucket
+from shardwise.params.forward import Forward
 from shardwise.params.nested import map_leaves
-from shardwise.params.torch_private import as_plain_tensors, make_wrapper
+from shardwise.params.torch_private import as_plain_tensors, make_wrapper, outside_transforms
 
 _PROPERTIES = """device dtype grad_fn is_cpu is_cuda is_leaf is_meta is_sparse layout ndim
     requires_grad shape"""
@@ -49,14 +50,15 @@ class StandIn(torch.Tensor):
 
 
 class StandIns:
-    """Those of one bucket. `gather` gives the tensors that they stand for."""
+    """Those of one bucket. `start` begins to gather it."""
 
-    def __init__(self, bucket: Bucket, gather: Callable[[], list[torch.Tensor]]) -> None:
+    def __init__(self, bucket: Bucket, start: Callable[[], Forward | None]) -> None:
         self._bucket = bucket
-        self._gather = gather
+        self._start = start
         self._made_for: object = None
         self._stand_ins: list[torch.Tensor] = []
-        self._gathered: dict[bool, list[torch.Tensor]] = {}  # by whether autograd was recording
+        # By whether autograd was recording.
+        self._loans: dict[bool, tuple[Forward, list[torch.Tensor]]] = {}
         self.installed = False
 
     def install(self) -> None:
@@ -70,7 +72,9 @@ class StandIns:
 
     def uninstall(self) -> None:
         self._bucket.uninstall(self)
-        self._gathered, self.installed = {}, False
+        loans, self._loans, self.installed = self._loans, {}, False
+        for forward, _ in loans.values():
+            forward.end_loan()
 
     @torch.inference_mode(False)
     def _make(self, index: int) -> StandIn:
@@ -90,12 +94,15 @@ class StandIns:
         return stand_in
 
     def _fetch(self, index: int) -> torch.Tensor:
-        if not self.installed:
-            _refuse()
         recording = torch.is_grad_enabled()
-        if recording not in self._gathered:
-            self._gathered[recording] = self._gather()
-        return self._gathered[recording][index]
+        if recording not in self._loans:
+            with outside_transforms():
+                forward = self._start() if self.installed else None
+                if forward is None:
+                    _refuse()
+                self._loans[recording] = forward, forward.lend()
+        _, tensors = self._loans[recording]
+        return tensors[index]
 
 
 def fetched(leaf: Any) -> Any:

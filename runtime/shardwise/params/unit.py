@@ -45,7 +45,7 @@ class Unit:
         self.inner: Sequence[Scheduled] = []
         self.within: Sequence[Unit] = []  # those of the modules within this one
         on_mesh = bucket is not None and bucket.options.grid is not None
-        self._stand_ins = StandIns(bucket, self._lend) if bucket and on_mesh else None
+        self._stand_ins = StandIns(bucket, self.start) if bucket and on_mesh else None
         self._is_held = False
         self._cast = cast
         self._members = members
@@ -88,6 +88,7 @@ class Unit:
         finally:
             self._is_held = False
             forward.state.bucket.uninstall(forward)
+            forward.end_loan()
 
     def _before(self, module: nn.Module, args: Any, kwargs: Any) -> Any:
         if torch.compiler.is_compiling():
@@ -107,13 +108,6 @@ class Unit:
             if unit.bucket is not None and not unit.bucket.summoned():
                 call.stand_ins.append(stand_ins)
                 stand_ins.install()
-
-    def _lend(self) -> list[torch.Tensor]:
-        with outside_transforms():
-            forward = self.start()
-            if forward is None:
-                raise RuntimeError("These parameters cannot be gathered inside summon_full_params.")
-            return forward.lend()
 
     def _install(self, call: _Call) -> None:
         if not in_backward():
@@ -151,10 +145,11 @@ class Unit:
                         self.schedule.expect_backward(self, call.forward)
             return output
         finally:
-            for stand_ins in call.stand_ins:
-                stand_ins.uninstall()
-            if call.scheduled:
-                self.schedule.leave()
+            with contextlib.ExitStack() as undo:  # all of it, even if a warning is an error
+                if call.scheduled:
+                    undo.callback(self.schedule.leave)
+                for stand_ins in call.stand_ins:
+                    undo.callback(stand_ins.uninstall)
 
     def _cast_input(self, leaf: Any) -> Any:
         floating = isinstance(leaf, torch.Tensor) and leaf.is_floating_point()

@@ -128,6 +128,12 @@ def test_a_parent_that_reads_an_inner_units_weight():
         twins.train()
 
 
+def test_a_parents_write_to_an_inner_units_weight_is_reported():
+    twins = Twins(lambda: Tied(lambda x, weight: weight.clamp_(0, 1)), ["embedding"], mesh=line())
+    with torch.no_grad(), pytest.warns(UserWarning, match="is lost"):
+        twins.model(twins.batch(0))
+
+
 def test_a_read_that_cannot_be_gathered_is_refused():
     class Product(torch.autograd.Function):
         @staticmethod
