@@ -8,7 +8,6 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
-from safetensors.torch import save_file
 from torch import nn
 from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 from torch.distributed.device_mesh import init_device_mesh
@@ -245,6 +244,8 @@ def test_ranks_must_pass_one_full_state_but_keep_their_own_buffers(rank):
 
 
 def test_weights_as_hugging_face_writes_a_tied_model(rank, shared_tmp_path):
+    save_file = pytest.importorskip("safetensors.torch").save_file
+
     def tied(seed):
         model = plain(seed)
         model[1].weight = model[0].weight
