@@ -44,6 +44,17 @@ def many_threads():
     yield Row("Its floor: 1,024 empty tests in plain pytest", name, None, *times)
 
 
+def injected_kill(ranks):
+    """The run that counts the points is charged to them."""
+    points = 5 * ranks  # as in subjects/injecting.py
+    times = interleave(
+        lambda: time_pytest("injecting", tests=3, ranks=ranks).one_more_test / points,
+        lambda: ours(tests=21, ranks=ranks).one_more_test,
+        rounds=3,
+    )
+    return Row(f'One point of inject("kill"), {ranks} gloo ranks', "one fresh test", 3.0, *times)
+
+
 def idle_plugin():
     times = interleave(
         lambda: time_pytest("unranked").seconds, lambda: peer("unranked").seconds, 21
@@ -54,6 +65,7 @@ def idle_plugin():
 def rows() -> Iterator[Row]:
     yield fresh_ranks(2)
     yield fresh_ranks(4)
+    yield injected_kill(2)
     yield reused_ranks("gloo", "continuous", "MultiProcContinuousTest", 0.8)
     yield reused_ranks("threads", "multi_threaded", "MultiThreadedTestCase", 1.0)
     yield from many_threads()

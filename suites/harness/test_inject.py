@@ -1,13 +1,18 @@
 """`rankwise.inject` on real ranks. Its rules are in `test_sweep.py`, and its points in `rank/`."""
 
-import pytest
+import os
+import unittest
 
+import pytest
+import torch.distributed as dist
+
+import rankwise
 from suites.harness.sessions import BACKENDS, paste, run_sample
 
 
 @pytest.fixture(scope="module")
 def session(tmp_path_factory):
-    return run_sample(tmp_path_factory, "injecting", "--tb=short")
+    return run_sample(tmp_path_factory, "injecting", "--tb=short", "--rank-reuse")
 
 
 @pytest.mark.parametrize(
@@ -68,3 +73,43 @@ def test_a_block_never_injects_nothing_in_silence(session):
         result = session[f"{name}[threads-1ranks]"]
         assert (result.outcome, "has no point" in result.text) == ("failed", True)
     assert "RuntimeWarning: rankwise.inject() injected nothing" in session.output
+
+
+def test_a_sweep_shares_no_ranks_with_other_tests(session):
+    runs = [line.split() for line in (session.folder / "processes.log").read_text().splitlines()]
+    names, processes = zip(*runs, strict=True)
+    assert names == ("plain", *["hidden"] * 3, "plain_again", *["evident"] * 2)
+    # The block in a helper is found on the first test's ranks, in a run that does not count.
+    assert processes[0] == processes[1]
+    assert len(set(processes)) == len(runs) - 1
+
+
+def leaves_a_lock(lock):
+    assert not lock.exists()
+    if os.environ["TORCHELASTIC_RESTART_COUNT"] == "0":
+        with rankwise.inject("kill"):
+            lock.mkdir()
+            lock.rmdir()
+
+
+def test_run_sweeps(tmp_path):
+    with pytest.raises(rankwise.RankFailure, match="killed at point 2 of 2, before rmdir"):
+        rankwise.run(leaves_a_lock, tmp_path / "lock", ranks=1)
+
+
+class Sweeping(rankwise.RankTestCase):
+    __test__ = False
+    ranks = 1
+
+    def test_restarts(self):
+        with rankwise.inject("error"):
+            dist.barrier()
+        self.assertEqual(self.rank_attempt, 0)
+
+
+def test_plain_unittest_sweeps(capsys):
+    result = unittest.TestResult()
+    Sweeping("test_restarts").run(result)
+    ((_, text),) = result.failures
+    assert "1 != 0" in text and "rank 0 got an error at point 1 of 1" in text
+    assert "test_restarts[gloo-1ranks] survived 0 of 1 point." in capsys.readouterr().err

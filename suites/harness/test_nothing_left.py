@@ -115,3 +115,15 @@ def test_descriptors_files_and_memory_stay_flat(tmp_path):
     (output,) = session["test_much_output[gloo-2ranks]"].sections.values()
     assert output.startswith("first line") and output.endswith("last line\n")
     assert "bytes left out" in output
+
+
+def test_injected_kills_leave_nothing(tmp_path):
+    """With RANKWISE_SOAK, a thousand of them."""
+    kills = 1000 if os.environ.get("RANKWISE_SOAK") else 4
+    (tmp_path / "temp").mkdir()
+    variables = {"KILLS": str(kills), "TMPDIR": str(tmp_path / "temp")}
+    session = run_pytest(lay_out(tmp_path, "killing"), **variables)
+    assert f"survived {kills} of {kills} points" in session.output
+    before, after = session["test_before"].properties, session["test_after"].properties
+    # The last attempt's folder stays, as any test's does.
+    assert after == {**before, "folders": before["folders"] + 1}

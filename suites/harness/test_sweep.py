@@ -117,6 +117,13 @@ def test_a_point_that_is_not_reached_does_not_count_as_survived():
     assert "injected nothing at 1 of 3 points" in sweep.doubt(outcome)
 
 
+def test_one_block_does_not_cover_for_another_that_injected_nothing():
+    sweep = Sweep(Schedules(0, 1))
+    later = block(0, 2, at=[3], earlier=1, site=SITE._replace(number=50))
+    _, outcome = run(sweep, (block(0, 1), later))
+    assert "injected nothing at train.py:50" in sweep.doubt(outcome)
+
+
 class MortalCrew(ScriptedCrew):
     """Its ranks exit when they are told to leave."""
 

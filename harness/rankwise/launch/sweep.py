@@ -32,6 +32,7 @@ class Sweep:
         self._waiting: deque[Target] = deque()
         self._points: Counter[int] = Counter()  # of each rank, selected or not
         self._planned = self._survived = self._unreached = 0
+        self._passed_over: list[SourceLine] = []  # the blocks of which `at` selects no point
         self._refusal: _Refusal | None = None
         self._target: Target | None = None
         self._struck: Struck | None = None  # at that target
@@ -117,9 +118,9 @@ class Sweep:
         """Why a pass with this last outcome proves less than it seems to, if it does."""
         if not (self.has_blocks and outcome.passed):
             return ""
-        if self._planned == 0:
-            most = count(max(self._points.values(), default=0), "point")
-            return f"rankwise.inject() injected nothing: at= is past the end of its {most}."
+        if self._passed_over:
+            place = self._passed_over[0].place
+            return f"rankwise.inject() injected nothing at {place}: at= is past its last point."
         if self._unreached:
             return (
                 f"rankwise.inject() injected nothing at {self._unreached} of "
@@ -143,6 +144,8 @@ class Sweep:
         for rank, block in blocks:
             self._points[rank] += block.points
         targets = [Target(rank, point) for rank, block in blocks for point in block.selected]
+        swept = {block.site for _, block in blocks if block.selected}
+        self._passed_over += [block.site for _, block in blocks if block.site not in swept]
         if self._replay:
             _refuse_unknown(self._replay, targets)
             targets = [self._replay]

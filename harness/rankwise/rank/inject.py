@@ -10,7 +10,7 @@ from typing import Any, Literal
 
 import torch.distributed as dist
 
-from rankwise.dispatch import calls
+from rankwise.dispatch import calls, own
 from rankwise.dispatch.hooks import Stage
 from rankwise.rank import context, file_points, frames
 from rankwise.rank.injector import Injector
@@ -75,7 +75,7 @@ def _install() -> None:
 
 
 def _before_call(proceed: calls.Proceed, call: calls.Call) -> dist.Work | None:
-    if context.running:
+    if context.running and own.asker.get() is None:
         op = call.operation.op
         context.running.injector.reach(f"before {call.name if op == 'unknown' else op}")
     return proceed(call)

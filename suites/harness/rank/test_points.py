@@ -86,7 +86,7 @@ def test_a_safetensors_file_is_empty_only_if_it_is_written_in_place(tmp_path, mo
 
 
 @in_a_rank
-def test_reads_imports_and_logs_are_not_points(tmp_path, monkeypatch, request):
+def test_reads_imports_logs_and_our_own_work_are_not_points(tmp_path, monkeypatch, request):
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.setattr(sys, "dont_write_bytecode", False)
     (tmp_path / "fresh_module.py").write_text("open(__file__ + '.cache', 'w').close()")
@@ -97,6 +97,7 @@ def test_reads_imports_and_logs_are_not_points(tmp_path, monkeypatch, request):
         logging.FileHandler(tmp_path / "log").close()
         Path(os.devnull).write_text("")
         request.getfixturevalue("shared_tmp_path")
+        rankwise.assert_replicated(torch.ones(1))
 
     assert points_of(bystanders) == []
     assert (tmp_path / "fresh_module.py.cache").exists()

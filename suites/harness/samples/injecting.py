@@ -145,6 +145,30 @@ class TestCase(rankwise.RankTestCase):
             dist.barrier()
 
 
+def note_process(name):
+    with open("processes.log", "a") as file:
+        print(name, os.getpid(), file=file)
+
+
+def delayed_barrier():
+    with rankwise.inject("delay", seconds=0.001):
+        dist.barrier()
+
+
+@alone
+@pytest.mark.parametrize("name", ["plain", "hidden", "plain_again"])
+def test_among_reused_ranks(name):
+    note_process(name)
+    if name == "hidden":
+        delayed_barrier()
+
+
+@alone
+def test_beside_reused_ranks(rank_attempt):
+    note_process("evident")
+    delayed_barrier()
+
+
 @alone
 def test_no_point():
     with rankwise.inject("kill"):
