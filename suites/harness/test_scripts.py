@@ -166,6 +166,27 @@ def test_the_command_leaves_out_counts_that_the_nodes_do_not_divide(rankwise_com
     assert any(event["name"].startswith("all_gather") for event in events)
 
 
+def test_a_script_is_swept_with_injected_faults_and_one_can_be_replayed(rankwise_command):
+    body = """
+        import pathlib, rankwise
+        state = pathlib.Path("state")
+        if os.environ["TORCHELASTIC_RESTART_COUNT"] == "0":
+            state.write_text("old")
+            with rankwise.inject("kill"):
+                state.with_name(sys.argv[1]).write_text("new")
+                state.with_name(sys.argv[1]).replace(state)
+        assert state.read_text() in ("old", "new")
+        print("whole")
+    """
+    write("save.py", body)
+    assert outputs_of("save.py", "temporary", ranks=1) == ["whole\n"]
+    code, output = rankwise_command("rankwise --ranks=1 save.py state")
+    command = "rankwise --ranks=1 --fault=0:2 save.py state"
+    assert (code, output.splitlines()[-1]) == (1, f"reproduce: {command}"), output
+    assert rankwise_command(command)[0] == 1
+    assert rankwise_command(command.replace("0:2", "0:1"))[0] == 0
+
+
 def test_the_command_says_when_it_had_nothing_to_check(rankwise_command):
     write("alone.py", "print('hello')", start="")
     code, output = rankwise_command("rankwise alone.py")

@@ -1,11 +1,12 @@
 """Runs the script at each rank count, and reports."""
 
 import sys
+from functools import partial
 from pathlib import Path
 
 from rankwise.command.arguments import Asked
 from rankwise.launch import settings
-from rankwise.launch.failure import RankFailure
+from rankwise.launch.failure import FailureAtPoint, RankFailure
 from rankwise.launch.launcher import TooFewGpus
 from rankwise.launch.output import Live
 from rankwise.launch.plan import Plan, plans_for
@@ -23,7 +24,8 @@ class Sweep:
     def __init__(self, asked: Asked) -> None:
         self._asked, self._options = asked, asked.options
         self._script = Script.find(asked.script)
-        self._name = asked.script[1] if asked.script[0] == "-m" else asked.script[0]
+        self._name = self._script.name
+        self._commands: list[str] = []  # that reproduce each failure
         self._plans = self._make_plans()
         if self._options.trace:
             try:
@@ -35,9 +37,8 @@ class Sweep:
         """Returns the command's exit code."""
         letters = {plan.size: self._run_plan(plan) for plan in self._plans}
         _say("", *grid({self._name: letters}))
-        failed = [size for size, letter in letters.items() if letter == "F"]
-        if failed:
-            _say("", f"reproduce: {self._asked.reproduce(size_ranges=min(failed))}")
+        if self._commands:
+            _say("", f"reproduce: {self._commands[0]}")
             return 1
         return 0 if "." in letters.values() else 2
 
@@ -63,8 +64,9 @@ class Sweep:
             return "s"
         _say(f"rankwise: {self._name} on {ranks}{_circumstances(plan)}")
         try:
-            audience = Audience(Live(), self._new_trace(plan))
-            made_a_group = self._script.run(plan, self._options.seed, audience)
+            made_a_group = self._script.run(
+                plan, self._options.seed, partial(self._new_audience, plan), self._options.fault
+            )
         except TooFewGpus as shortage:
             _say(f"rankwise: left out, as it {shortage}.")
             return "s"
@@ -73,9 +75,14 @@ class Sweep:
             return "s"
         except RankFailure as failure:
             _say("", str(failure), "", f"rankwise: failed on {ranks}")
+            point = {"fault": failure.target} if isinstance(failure, FailureAtPoint) else {}
+            self._commands.append(self._asked.reproduce(size_ranges=plan.size, **point))
             return "F"
         _say(f"rankwise: passed on {ranks}" + ("" if made_a_group else f", but {NO_GROUP}"))
         return "."
+
+    def _new_audience(self, plan: Plan) -> Audience:
+        return Audience(Live(), self._new_trace(plan))
 
     def _new_trace(self, plan: Plan) -> Trace | None:
         if self._options.trace is None:

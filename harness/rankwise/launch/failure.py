@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from typing import Any
 
+from rankwise.verdict.injected import Target
+
 
 class RankFailure(Exception):
     """Some rank failed. The text is the full report.
@@ -18,3 +20,14 @@ class RankFailure(Exception):
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (str(self), self.kind, self.blamed)
+
+
+class FailureAtPoint(RankFailure):
+    """A script failed over an injected fault, which the command's `reproduce:` must name."""
+
+    def __init__(self, report: str, kind: str, blamed: Sequence[int], target: Target) -> None:
+        super().__init__(report, kind, blamed)
+        self.target = target
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (str(self), self.kind, self.blamed, self.target)

@@ -11,6 +11,7 @@ from rankwise.launch.progress_line import show_progress
 from rankwise.launch.series import Schedules, Variation
 from rankwise.launch.supervisor import Remarks
 from rankwise.launch.sweep import Sweep
+from rankwise.verdict.injected import Target
 
 
 class Swept(NamedTuple):
@@ -19,12 +20,15 @@ class Swept(NamedTuple):
     outcome: Outcome
     remarks: Remarks  # of the attempt that had no fault
     story: str  # of the fault behind the outcome, if any
+    target: Target | None  # where that fault was
 
 
-def sweep_function(run_attempt: Callable[[Variation], Attempt], seed: int, name: str) -> Swept:
+def sweep_function(
+    run_attempt: Callable[[Variation], Attempt], seed: int, name: str, replay: Target | None = None
+) -> Swept:
     """`run_attempt` sees one attempt to its end."""
     __tracebackhide__ = True
-    sweep = Sweep(Schedules(seed, 1))
+    sweep = Sweep(Schedules(seed, 1), replay)
     attempt = run_attempt(sweep.first())
     remarks = attempt.take_remarks()
     following = sweep.after(attempt.outcome)
@@ -39,4 +43,4 @@ def sweep_function(run_attempt: Callable[[Variation], Attempt], seed: int, name:
     doubt = sweep.doubt(outcome)
     if doubt:
         warnings.warn(doubt, RuntimeWarning, stacklevel=4)  # at the caller of `run`
-    return Swept(outcome, remarks, sweep.story)
+    return Swept(outcome, remarks, sweep.story, sweep.target)

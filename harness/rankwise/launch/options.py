@@ -186,7 +186,6 @@ class Options:
             "try only this point of rankwise.inject(), such as 1:3",
             "RANK:POINT",
             _read_target,
-            for_scripts=False,
         ),
     ] = None
     trace: Annotated[

@@ -13,7 +13,7 @@ import cloudpickle
 
 from rankwise.launch import pickling, settings, snapshots
 from rankwise.launch.attempt import Attempt
-from rankwise.launch.failure import RankFailure
+from rankwise.launch.failure import FailureAtPoint, RankFailure
 from rankwise.launch.function_runner import Invocation, Surroundings
 from rankwise.launch.function_sweep import sweep_function
 from rankwise.launch.notes import add_note
@@ -25,6 +25,7 @@ from rankwise.launch.supervisor import Audience
 from rankwise.rank.messages import Job
 from rankwise.rank.snapshots import Snapshot
 from rankwise.verdict.events import PhaseEnded
+from rankwise.verdict.injected import Target
 from rankwise.verdict.text import paragraphs
 
 Result = TypeVar("Result")
@@ -76,9 +77,10 @@ def call_on_ranks(
     plan: Plan,
     seed: int = 0,
     case: type | None = None,
-    audience: Audience | None = None,
+    new_audience: Callable[[], Audience] = lambda: Audience(Live()),
     for_script: bool = False,
     name: str = "",
+    replay: Target | None = None,
 ) -> list[PhaseEnded]:
     """How each rank's call ended, if no rank is at fault. `case` is the class, if `fn` runs one."""
     __tracebackhide__ = True
@@ -90,12 +92,10 @@ def call_on_ranks(
     surroundings = _surroundings_of(case or fn)
 
     def run_attempt(variation: Variation) -> Attempt:
-        # A script's output is its result, so it runs once.
-        injection = None if for_script else variation.injection
-        job = Job(Invocation(surroundings, pickled), seed, injection=injection)
+        job = Job(Invocation(surroundings, pickled), seed, injection=variation.injection)
         with own_template(plan.virtual_gpus, for_script) as template:
             crew = template.start_crew(plan.layout, surroundings, seed)
-            attempt = Attempt(crew, job, plan.timeout, plan.check, audience or Audience(Live()))
+            attempt = Attempt(crew, job, plan.timeout, plan.check, new_audience())
             try:
                 if case:
                     attempt.finish()
@@ -112,12 +112,15 @@ def call_on_ranks(
         return attempt
 
     name = name or str(getattr(fn, "__name__", "the function"))
-    outcome, remarks, story = sweep_function(run_attempt, seed, name)
+    outcome, remarks, story, target = sweep_function(run_attempt, seed, name, replay)
     seen = [remark for _, remark in remarks if isinstance(remark, Snapshot)]
     complaints = [snapshots.keep(snapshot, f"at {plan.size} ranks") for snapshot in seen]
     verdict = outcome.verdict
     if verdict:
-        raise RankFailure(paragraphs(str(verdict), story), verdict.kind, verdict.blamed)
+        report = paragraphs(str(verdict), story)
+        if target and for_script:
+            raise FailureAtPoint(report, verdict.kind, verdict.blamed, target)
+        raise RankFailure(report, verdict.kind, verdict.blamed)
     for complaint in filter(None, complaints):
         raise RankFailure(f"error: {complaint}", "error", range(plan.size))
     return list(outcome.ends_of("call").values())

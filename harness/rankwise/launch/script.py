@@ -5,7 +5,7 @@ import os
 import pickle
 import sys
 from collections import defaultdict
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from importlib.machinery import PathFinder
 from typing import NamedTuple
 
@@ -16,6 +16,7 @@ from rankwise.launch.run import call_on_ranks, plan_for_call
 from rankwise.launch.script_runner import run_as_main
 from rankwise.launch.settings import SettingError
 from rankwise.launch.supervisor import Audience
+from rankwise.verdict.injected import Target
 
 NO_GROUP = (
     "no rank made a process group, so no call was checked. If the script starts its own "
@@ -39,11 +40,30 @@ class Script(NamedTuple):
         _check_module(command[1])
         return cls(command, os.getcwd())
 
-    def run(self, plan: Plan, seed: int, audience: Audience) -> bool:
+    @property
+    def name(self) -> str:
+        return self.command[1] if self.command[0] == "-m" else self.command[0]
+
+    def run(
+        self,
+        plan: Plan,
+        seed: int,
+        new_audience: Callable[[], Audience],
+        replay: Target | None = None,
+    ) -> bool:
         """Returns whether any rank made a process group. Raises `RankFailure` for a verdict."""
         __tracebackhide__ = True
         check_backend(plan)
-        ends = call_on_ranks(run_as_main, self, plan, seed, audience=audience, for_script=True)
+        ends = call_on_ranks(
+            run_as_main,
+            self,
+            plan,
+            seed,
+            new_audience=new_audience,
+            for_script=True,
+            name=self.name,
+            replay=replay,
+        )
         return any(pickle.loads(end.payload) for end in ends if isinstance(end.payload, bytes))
 
 
@@ -72,7 +92,7 @@ def run_script(
     arguments |= {"init": init, "nodes": nodes, "start": start}
     plan = plan_for_call(ranks, backend, seed, virtual_gpus, arguments)
     output = _KeptLive()
-    if not (found.run(plan, seed, Audience(output)) or plan.init):
+    if not (found.run(plan, seed, output.new_audience) or plan.init):
         print(f"rankwise: {NO_GROUP}", file=sys.stderr)
     return [output.stdout[rank].decode(errors="replace") for rank in range(plan.size)]
 
@@ -91,6 +111,11 @@ class _KeptLive:
     def __init__(self) -> None:
         self.stdout: defaultdict[int, bytearray] = defaultdict(bytearray)
         self._live = Live()
+
+    def new_audience(self) -> Audience:
+        """Where faults are injected, only the last attempt's output is kept."""
+        self.stdout.clear()
+        return Audience(self)
 
     def write(self, rank: int, stream: str, data: bytes) -> None:
         if stream == "stdout":

@@ -46,7 +46,7 @@ def inject(
     if injector.injection is None:
         raise RuntimeError(
             "rankwise.inject() runs a test many times, and this one can run only once. Use it in a "
-            "test marked @pytest.mark.ranks, a RankTestCase, or a function given to rankwise.run."
+            "test marked @pytest.mark.ranks, a RankTestCase, rankwise.run or a script."
         )
     _install()
     site = frames.line_at(frames.find_site(None)[0])
