@@ -194,8 +194,9 @@ class Tolerance:
 
     def _for_gradients(self, points: Sequence[Point], kinks: int) -> list[Allowance]:
         seen = [record.dtype for point in points for record in (*point.expected, *point.held)]
-        hidden = self._hidden.get(Pass.BACKWARD, torch.float64)
-        precision = least_precise([self._precision, hidden, *seen])
+        # The loss is computed where no hook sees it, and often from `logits.float()`.
+        hidden = self._hidden.get(Pass.BACKWARD, torch.float32)
+        precision = self._precision = least_precise([self._precision, hidden, *seen])
         rtol = 2 * rounding(precision, len(self._outputs))
         drift, jumps = self.drift, self._jumps(kinks)
 

@@ -224,7 +224,9 @@ def tied_weights_come_apart(program):
     program.inner.head.weight = nn.Parameter(program.inner.head.weight.detach().clone())
 
 
-@bug(Plan(data="shardwise"), r"step 1, backward, blocks\.1\.up\.bias\.grad", "None on ranks 0-1")
+@bug(
+    Plan(data="shardwise mesh"), r"step 1, backward, blocks\.1\.up\.bias\.grad", "None on ranks 0-1"
+)
 def a_parameter_is_frozen_by_mistake(program):
     last_block(program).up.bias.requires_grad_(False)
 

@@ -24,7 +24,7 @@ OPTIMIZERS = {
 class Plan:
     shape: Shape = field(default_factory=Shape)
     mesh: tuple = (1, 2, 1)  # replicas, shards, and the ranks of tensor parallelism
-    data: str = "by hand"  # or ddp, fsdp2, shardwise
+    data: str = "by hand"  # or ddp, fsdp2, shardwise, shardwise mesh
     tensor: str = "by hand"  # or dtensor
     precision: str = "float32"  # or another dtype, autocast, mixed
     optimizer: str = "sgd"
@@ -62,7 +62,7 @@ class Program:
         size = (plan.steps, self.copies * plan.rows * plan.micro_batches[0], plan.shape.length)
         self.batches = torch.randint(plan.shape.vocabulary, size).to(self.device)
 
-        hybrid = plan.data == "fsdp2" and replicas > 1
+        hybrid = plan.data in ("fsdp2", "shardwise mesh") and replicas > 1
         sizes = plan.mesh if hybrid else (self.copies, tensor_ranks)
         names = ("replica", "data", "tensor")[-len(sizes) :]
         mesh = init_device_mesh(self.device.type, sizes, mesh_dim_names=names)
@@ -89,6 +89,8 @@ class Program:
             fully_shard(unit, mesh=self.data_mesh, mp_policy=MixedPrecisionPolicy(compute))
         for unit in units if self.plan.data == "shardwise" else ():
             sw.shard_module(unit, group=self.data_group, param_dtype=compute)
+        for unit in units if self.plan.data == "shardwise mesh" else ():
+            sw.shard_module(unit, mesh=self.data_mesh, param_dtype=compute)
 
     def my_rows(self, batch):
         if self.plan.strided:

@@ -243,6 +243,15 @@ def test_a_loss_may_be_weighed_outside_the_model(rank):
         run(weight=1)
 
 
+def test_a_loss_may_be_cast_outside_the_model():
+    model, reference, rows = (each.double() for each in twins())
+    model = DDP(model)
+    with rankwise.compare(model, reference):
+        for part in mine(rows).split([1, 3]):
+            (model(part).float().exp().mean() * len(part) / 4).backward()
+        reference(rows).float().exp().mean().backward()
+
+
 def test_gradients_may_vanish_near_a_minimum():
     _, _, rows = twins()
     reference = nn.Linear(6, 1)

@@ -24,9 +24,8 @@ def plans(draw, ranks):
     replicas = draw(divisors(ranks // tensor_ranks))
     tensor = draw(st.sampled_from(["by hand", "dtensor"]))
     has_dtensors = tensor == "dtensor" and tensor_ranks > 1
-    data = draw(
-        st.sampled_from(["fsdp2"] if has_dtensors else ["by hand", "ddp", "fsdp2", "shardwise"])
-    )
+    sharding = ["fsdp2"] if has_dtensors else ["fsdp2", "shardwise", "shardwise mesh"]
+    data = draw(st.sampled_from(sharding if has_dtensors else ["by hand", "ddp", *sharding]))
     precisions = ["float32", "bfloat16", "autocast", "float64"]
     shape = Shape(
         layers=draw(st.integers(1, 3)),
@@ -45,7 +44,7 @@ def plans(draw, ranks):
         mesh=(replicas, ranks // tensor_ranks // replicas, tensor_ranks),
         data=data,
         tensor=tensor,
-        precision=draw(st.sampled_from(precisions + ["mixed"] * (data in ("fsdp2", "shardwise")))),
+        precision=draw(st.sampled_from(precisions + ["mixed"] * (data in sharding))),
         optimizer=draw(st.sampled_from(["sgd", "adamw"])),
         rows=draw(st.integers(1, 3)),
         micro_batches=(draw(st.integers(1, 3)), draw(st.integers(1, 2))),
