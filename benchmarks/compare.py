@@ -15,10 +15,10 @@ import torch.distributed as dist
 import torch.multiprocessing
 
 import rankwise
-from benchmarks.params import BATCH, LENGTH, RANKS, Transformer
+from benchmarks.params import BATCH, LENGTH, Transformer
 from benchmarks.table import Row, duration, interleave, show
 
-ROUNDS = 5
+RANKS, ROUNDS = 2, 5
 LARGE = (384, 5, 1500)  # width, layers and vocabulary: 10M parameters
 SHALLOW, DEEP = (128, 4, 200), (128, 40, 200)
 

@@ -11,7 +11,7 @@ import rankwise
 from suites.harness.numerics.programs import Plan, Program
 from suites.harness.numerics.transformer import Shape
 
-PROGRAMS_A_LAUNCH = 100 if os.environ.get("RANKWISE_SOAK") else 1
+PROGRAMS_A_LAUNCH, MOST_RANKS = (100, 6) if os.environ.get("RANKWISE_SOAK") else (1, 4)
 
 
 def divisors(number):
@@ -87,7 +87,7 @@ def complaints_about(drawn):
     return complaints
 
 
-@pytest.mark.parametrize("ranks", range(1, 7))
+@pytest.mark.parametrize("ranks", range(1, MOST_RANKS + 1))
 def test_right_programs_pass(ranks):
     drawn = draw_plans(ranks, PROGRAMS_A_LAUNCH)
     complaints, *_ = rankwise.run(

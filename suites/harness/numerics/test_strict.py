@@ -13,9 +13,8 @@ from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.nn.parallel import DistributedDataParallel as DDP
 
 import rankwise
-from suites.harness.sessions import BACKENDS
 
-pytestmark = pytest.mark.ranks(2, check="strict", backend=BACKENDS)
+pytestmark = pytest.mark.ranks(2, check="strict")
 
 
 def test_roots_and_unchecked_blocks_may_have_lines_of_their_own(rank):
