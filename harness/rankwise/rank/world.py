@@ -41,6 +41,10 @@ def enter_thread(placement: Placement, rank: int) -> None:
 def enter_device(placement: Placement, rank: int) -> None:
     """Each test starts on the rank's own GPU. With no group, it picks one, as under torchrun."""
     if placement.gpus and placement.layout.init:
+        for gpu in placement.gpus:
+            # The last test of a reused rank may have left another stream current.
+            if torch.cuda.current_stream(gpu) != torch.cuda.default_stream(gpu):
+                torch.cuda.set_stream(torch.cuda.default_stream(gpu))
         torch.cuda.set_device(gpu_of(placement, rank))
 
 
