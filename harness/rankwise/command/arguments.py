@@ -19,6 +19,7 @@ examples:
   rankwise train.py --steps=2             two ranks; our options go first
   rankwise --ranks=1-4 train.py           at each count, with a grid at the end
   rankwise --ranks=4 --nodes=2 train.py   on two pretend machines
+  rankwise --virtual-gpus=2 train.py      cuda and nccl, with no GPU
   rankwise -m package.train               a module
 
 Ctrl-C shows where each rank was. The exit code is 0 if every rank count

@@ -21,6 +21,7 @@ from rankwise.rank import (
     device_work,
     environment,
     frames,
+    gpu_by_rank,
     inspection,
     nccl_calls,
     reporting,
@@ -79,6 +80,8 @@ class RankProcess:
         """Get ready for jobs. Only once this has returned does a thread read the channel."""
         with relying_on("torch", "ranks"):
             reporting.install()
+            if self.placement.layout.virtual_gpus and self.placement.layout.nodes > 1:
+                gpu_by_rank.watch(self.placement)
         patch(pdb, "set_trace", self._breakpoint, reason="a rank has no terminal of its own")
         torch_internals.use_debugger(lambda: context.this_rank("dist.breakpoint()").debugger())
         account.charge_to(_account_of_running_rank)

@@ -88,6 +88,13 @@ def wrap_archive_writer(around: Callable[[Callable[[], None], str], None]) -> No
     patch(writer, "__init__", open_archive, reason="no audit event tells of this file")
 
 
+def around_selecting_a_gpu(select: Callable[[Callable[[int], None], int], None]) -> None:
+    """Give `select` torch's function that sets the current GPU, and its argument."""
+    for name in ("_cuda_setDevice", "_accelerator_setDeviceIndex"):
+        around = functools.partial(select, getattr(torch._C, name))
+        patch(torch._C, name, around, reason="a rank may take RANK for its GPU's index")
+
+
 def members_of(group: dist.ProcessGroup) -> Sequence[int] | None:
     """Do as `get_process_group_ranks`, without raising for a group that torch does not list."""
     ranks = distributed_c10d._world.pg_group_ranks.get(group)
