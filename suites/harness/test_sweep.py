@@ -7,7 +7,8 @@ from rankwise.launch.outcome import Finding, Outcome
 from rankwise.launch.series import Schedules
 from rankwise.launch.sweep import Sweep
 from rankwise.rank.messages import Leave
-from rankwise.verdict.events import Entered, Exited, Finished, GaveUp, PhaseEnded, Stalled
+from rankwise.verdict import race
+from rankwise.verdict.events import Entered, Exited, Finished, GaveUp, PhaseEnded, Raced, Stalled
 from rankwise.verdict.injected import Block, Cause, Fault, Injected, Raised, Struck, Target
 from rankwise.verdict.signature import Group, Signature
 from rankwise.verdict.verdicts import Verdict
@@ -213,6 +214,12 @@ def test_a_finally_block_that_meets_another_call_is_a_mismatch():
     in_finally = calls("barrier")._replace(handling="RuntimeError")
     victim = [*GOT_AN_ERROR, in_finally, *raises(Cause.INJECTED)]
     assert end_of([*SET_UP, calls("all_reduce"), WaitFor(0)], victim)[0] == ("mismatch", (0, 1))
+
+
+def test_a_race_in_a_handler_is_real():
+    access = race.Access("stream 1", 0, True, "float32[4]", "fill_", None, None)
+    raced = Raced(race.Race(race.Cause.STREAMS, access, access), SITE, SITE)
+    assert end_of([*SET_UP, 1, raced, *GOES_ON], KILLED)[0] == ("race", (0,))
 
 
 def test_a_delay_excuses_nothing():

@@ -83,9 +83,10 @@ class Aftermath:
         evidence = self._evidence
         # Kept, as ranks that leave later would excuse it.
         self._mismatch = self._mismatch or self._find_mismatch()
-        if self._mismatch:
-            agreed = evidence.ledger.last_agreed.get(self._mismatch.group)
-            return verdicts.mismatch(self._without_our_exits(), self._mismatch, agreed)
+        if self._mismatch or (evidence.checked and evidence.replicas.drifted):
+            return evidence.mismatch(self._mismatch)
+        if evidence.races:
+            return verdicts.race(self._without_our_exits(), evidence.races)
         if self._has_crashed():
             return verdicts.crash(self._without_our_exits())
         failures = {rank: end for rank, end in self._failures().items() if self._is_own(rank, end)}

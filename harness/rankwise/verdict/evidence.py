@@ -139,11 +139,11 @@ class Evidence:
         ends = {rank: self.ranks[rank].first_end(outcome) for rank in self._cut_short}
         return {rank: end for rank, end in ends.items() if end}
 
-    def mismatch(self) -> Verdict:
-        """The verdict on the first thing that ranks disagree on. There must be one."""
+    def mismatch(self, meeting: Meeting | None = None) -> Verdict:
+        """The verdict on the first thing that ranks disagree on, or on this. There must be one."""
         if self.replicas.drifted:
             return verdicts.drift(self.ranks, self.replicas.drifted)
-        meeting = next(iter(self.ledger.disputed))
+        meeting = meeting or next(iter(self.ledger.disputed))
         if is_only_crossed(meeting):
             return verdicts.crossed(self.ranks, meeting)
         verdict = verdicts.mismatch(self.ranks, meeting, self.ledger.last_agreed.get(meeting.group))
