@@ -37,6 +37,7 @@ class Packing:
         ]
         self._mine = counts[dist.get_rank(self._group) if self._sharded else 0]
         self._sizes = [sum(theirs) + tags.LENGTH for theirs in counts]
+        self._shards_and_tags = [count for theirs in counts for count in (sum(theirs), tags.LENGTH)]
         self._wire = [count for theirs in counts for count in (*theirs, tags.LENGTH)]
         self._cuts = list(zip(*(counts[rank] for rank in self._in_order), strict=True))
         self._gaps = [-numel % _ALIGNMENT for numel in numels[:-1]] + [0]
@@ -59,8 +60,7 @@ class Packing:
 
     def check(self, gathered: torch.Tensor) -> None:
         """See that every rank sent the same unit."""
-        parts = gathered.split_with_sizes(self._sizes)
-        self._tag.check(torch.stack([part[-tags.LENGTH :] for part in parts]))
+        self._tag.check(torch.cat(gathered.split_with_sizes(self._shards_and_tags)[1::2]))
 
     def unpack(self, gathered: torch.Tensor, buffer: torch.Tensor) -> None:
         """Put the parameters in order in `buffer`, which has `numel` elements."""

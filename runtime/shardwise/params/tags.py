@@ -17,19 +17,23 @@ class Tag:
 
     def __init__(self, seed: int, owner: str) -> None:
         self._owner = owner
-        self._values = torch.zeros(LENGTH, dtype=torch.bool, device="cpu")
-        self._values[random.Random(seed).sample(range(LENGTH), LENGTH // 2)] = True
+        ones = random.Random(seed).sample(range(LENGTH), LENGTH // 2)
+        self._bits = [index in ones for index in range(LENGTH)]
+        self._on_cpu: dict[torch.dtype, torch.Tensor] = {}  # so that a device holds none at rest
 
     def tensor(self, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
-        return self._values.to(dtype).to(device, non_blocking=True)
+        if dtype not in self._on_cpu:
+            self._on_cpu[dtype] = torch.tensor(self._bits, device="cpu").to(dtype)
+        return self._on_cpu[dtype].to(device, non_blocking=True)
 
     def check(self, arrived: torch.Tensor) -> None:
-        """Raise unless the ranks' tags, or their sum, are ours.
+        """Raise unless the ranks' tags, end to end or summed, are ours.
 
         The host waits for the device here. If it ran ahead, ranks that have parted ways would go
         on to calls that do not match, and would hang before they could read the answer.
         """
-        if (arrived.cpu().bool() != self._values).any():
+        bits = list(map(bool, arrived.tolist()))
+        if bits != self._bits * (len(bits) // LENGTH):
             raise RuntimeError(
                 f"Ranks ran different sharded modules: this rank ran {self._owner}, and another "
                 "rank sent it part of another module. Call the same sharded modules in the same "
