@@ -70,7 +70,7 @@ def session(tmp_path_factory):
 
 
 def notices(session):
-    return [line for line in session.output.splitlines() if line.startswith("rankwise: ")]
+    return [line for line in session.output.splitlines() if line.startswith("rankwise: --")]
 
 
 @pytest.mark.parametrize("name", PASSING + AS_BEFORE)
@@ -132,9 +132,9 @@ def test_tests_of_one_size_make_no_grid(session):
 
 def test_what_is_left_to_torch_is_named(session):
     assert notices(session) == [
-        "rankwise: --rank-adopt left tests that choose their own kind of process to run as before, in ForksItself.",
-        "rankwise: --rank-adopt left these to run as before: ReadsProcesses (self.processes is used); Threads (not derived from torch's MultiProcessTestCase).",
-        "rankwise: --rank-adopt left tests that declare their exit codes to run as before, in ExitsOnPurpose.",
+        "rankwise: --rank-adopt left tests that choose their own kind of process on torch's launcher, in ForksItself.",
+        "rankwise: --rank-adopt left these on their own launcher: ReadsProcesses (self.processes is used); Threads (not derived from torch's MultiProcessTestCase).",
+        "rankwise: --rank-adopt left tests that declare their exit codes on torch's launcher, in ExitsOnPurpose.",
     ]
 
 

@@ -11,7 +11,7 @@ import socket
 import struct
 import traceback
 from collections.abc import Callable, Sequence
-from typing import NamedTuple, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 from rankwise.launch import forking
 from rankwise.rank import environment
@@ -20,6 +20,7 @@ from rankwise.rank.context import Runner
 from rankwise.rank.messages import Placement
 
 LENGTH = struct.Struct("!I")
+MOST_FDS = 253  # that one message can carry
 
 
 class Start(NamedTuple):
@@ -61,13 +62,17 @@ def serve_as(
         from rankwise.rank.startup import become_rank_process
 
         become_rank_process(runner, fds)
+    become_template(fds[0], lambda control: ForkServer(control, runner, preload))
+
+
+def become_template(control: int, make_server: Callable[[socket.socket], "ForkServer"]) -> NoReturn:
     if os.getsid(0) != os.getpid():
         os.setsid()
     nothing = os.open(os.devnull, os.O_RDONLY)
     os.dup2(nothing, 0)
     os.close(nothing)
     forking.split_off_keeper()
-    server = _ForkServer(socket.socket(fileno=fds[0]), runner, preload)
+    server = make_server(socket.socket(fileno=control))
     try:
         server.serve()
     except (EOFError, ConnectionError, SystemExit):
@@ -79,7 +84,7 @@ def serve_as(
         os._exit(0)
 
 
-class _ForkServer:
+class ForkServer:
     """Obeys the supervisor until that, or the keeper between them, has gone."""
 
     def __init__(
@@ -94,12 +99,7 @@ class _ForkServer:
     def serve(self) -> None:
         os.set_inheritable(self._control.socket.fileno(), False)
         forking.adopt_orphans()
-        self._why_not_forked = forking.why_not_forked()
-        if not self._why_not_forked:
-            from rankwise.rank.startup import warm_up
-
-            warm_up(self._runner)
-            self._check_forking()
+        self._warm_up()
         self._wakeup[1].setblocking(False)
         signal.set_wakeup_fd(self._wakeup[1].fileno(), warn_on_full_buffer=False)
         signal.signal(signal.SIGCHLD, lambda *_: None)
@@ -119,16 +119,27 @@ class _ForkServer:
             _kill_rank_process(pid)
         forking.end_children()
 
+    def _warm_up(self) -> None:
+        self._why_not_forked = forking.why_not_forked()
+        if not self._why_not_forked:
+            from rankwise.rank.startup import warm_up
+
+            warm_up(self._runner)
+            self._check_forking()
+
     def _check_forking(self) -> None:
         forking.park_openmp()
         self._why_not_forked = forking.why_not_forked()
 
-    def _obey(self) -> None:
-        header, fds, _, _ = socket.recv_fds(self._control.socket, LENGTH.size, 8)
+    def _receive(self) -> tuple[Any, list[int]]:
+        header, fds, _, _ = socket.recv_fds(self._control.socket, LENGTH.size, MOST_FDS)
         if not header:
             raise EOFError
         data = self._control.socket.recv(LENGTH.unpack(header)[0], socket.MSG_WAITALL)
-        request: Start | Signal = pickle.loads(data)
+        return pickle.loads(data), fds
+
+    def _obey(self) -> None:
+        request, fds = self._receive()
         if isinstance(request, Start):
             self._start(request, fds)
         else:

@@ -212,7 +212,7 @@ class Options:
     adopt: Annotated[
         bool,
         Option(
-            "run subclasses of torch's MultiProcessTestCase on rankwise's launcher",
+            "speed up and check the tests that start their own ranks with multiprocessing",
             for_scripts=False,
         ),
     ] = False

@@ -10,6 +10,7 @@ import subprocess
 import time
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from typing import TypeVar
 
 from rankwise.launch import forking
 from rankwise.launch.fork_server import LENGTH, Ended, Signal, Start, Started, serve_as
@@ -18,6 +19,7 @@ from rankwise.rank.context import Runner
 from rankwise.rank.messages import Placement
 
 _SECONDS_TO_LEAVE = 10
+_T = TypeVar("_T", bound="Template")
 
 
 class Template:
@@ -48,8 +50,11 @@ class Template:
 
     @classmethod
     def spawn(
-        cls, command: Sequence[str], cwd: str | None = None, env: Mapping[str, str] | None = None
-    ) -> "Template":
+        cls: type[_T],
+        command: Sequence[str],
+        cwd: str | None = None,
+        env: Mapping[str, str] | None = None,
+    ) -> _T:
         """A clean interpreter, which is to call `serve_as` with the arguments added here."""
         ours, theirs = socket.socketpair()
         with theirs:
@@ -98,12 +103,7 @@ class Template:
     def how_it_ended(self, serial: int) -> str:
         if serial not in self._statuses:
             return "ended when the template process died"
-        code = os.waitstatus_to_exitcode(self._statuses[serial])
-        if code >= 0:
-            return f"exited with code {code} and no result"
-        with suppress(ValueError):
-            return f"was killed by {signal.Signals(-code).name} ({signal.strsignal(-code)})"
-        return f"was killed by signal {-code}"
+        return describe_exit(os.waitstatus_to_exitcode(self._statuses[serial]))
 
     def end(self, serials: Sequence[int]) -> None:
         """Kill these rank processes and all that they started, and wait until they are gone."""
@@ -163,10 +163,19 @@ class Template:
             _, pid = self._pids.popitem()
             forking.signal_group(pid, signal.SIGKILL)
 
-    def _request(self, request: Start | Signal, fds: Sequence[int] = ()) -> None:
+    def _request(self, request: object, fds: Sequence[int] = ()) -> None:
         self.wake()
         data = pickle.dumps(request)
         # If the template has gone, its rank processes are reported as ended.
         with suppress(OSError):
             socket.send_fds(self._channel.socket, [LENGTH.pack(len(data))], fds)
             self._channel.socket.sendall(data)
+
+
+def describe_exit(code: int) -> str:
+    """A negative code stands for a signal."""
+    if code >= 0:
+        return f"exited with code {code} and no result"
+    with suppress(ValueError):
+        return f"was killed by {signal.Signals(-code).name} ({signal.strsignal(-code)})"
+    return f"was killed by signal {-code}"

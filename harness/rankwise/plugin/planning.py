@@ -10,12 +10,13 @@ from rankwise.launch.settings import RankRequest
 from rankwise.plugin import named_ids, options
 
 PARAMETER = "_rankwise_plan"  # an item carries its plan as this parameter, which gives it its id
+OWN_PLAN = pytest.StashKey[Plan]()  # that of an adopted item, which keeps its id
 
 
 def plan_of(item: pytest.Item) -> Plan | None:
     """None for an ordinary test."""
     callspec = getattr(item, "callspec", None)
-    plan = callspec.params.get(PARAMETER) if callspec else getattr(item, "rank_plan", None)
+    plan = callspec.params.get(PARAMETER) if callspec else item.stash.get(OWN_PLAN, None)
     return plan if isinstance(plan, Plan) else None
 
 

@@ -115,6 +115,19 @@ class Runner(Protocol):
         """Run a task, and end its phases: the call only if the setup passed."""
 
 
+class NoTasks:
+    """The `Runner` of a process that gets its work from its own launcher."""
+
+    def warm_up(self) -> None:
+        pass
+
+    def prepare(self, layout: Layout) -> tuple[()]:
+        return ()
+
+    def run(self, rank: Rank, task: object) -> None:
+        raise TypeError("a child of multiprocessing takes no jobs")
+
+
 # The one record of which rank is running. On threads it changes at each handover.
 running: Rank | None = None
 

@@ -21,7 +21,7 @@ IDLE_LOOPS = {
     "tqdm/_monitor.py": ("run",),
 }
 # What those loops wait in.
-_WAITING_FILES = (
+WAITING_FILES = (
     "/multiprocessing/connection.py",
     "/multiprocessing/queues.py",
     "/multiprocessing/synchronize.py",
@@ -41,6 +41,6 @@ def may_make_calls(steps: Sequence[Step]) -> bool:
         for ending, functions in IDLE_LOOPS.items():
             if code.co_name in functions and file.endswith(ending):
                 return False
-        if not file.endswith(_WAITING_FILES):
+        if not file.endswith(WAITING_FILES):
             return True
     return True

@@ -28,7 +28,7 @@ _MOST_FUNCTIONAL = 4096
 @functools.cache
 def install() -> None:
     """Track the waits of this process's rank, from now on and in forks of this process."""
-    tracker = WaitTracker()
+    tracker = _tracker()
     calls.add_hook(Stage.FOLLOW, tracker.follow_call)
     waits.add_tensor_hook(Stage.FOLLOW, tracker.wait_for_tensors)
     waits.add_hook(dist.Work, "wait", Stage.FOLLOW, tracker.wait)
@@ -41,6 +41,16 @@ def install() -> None:
     waits.add_hook(dist.Store, "multi_get", Stage.FOLLOW, wait_on_store)
     waits.add_hook(dist.Store, "wait", Stage.FOLLOW, wait_on_store)
     os.register_at_fork(after_in_child=tracker.forget_calls)
+
+
+def forget_calls() -> None:
+    """For a process whose rank gets a new observer, which numbers its tickets afresh."""
+    _tracker().forget_calls()
+
+
+@functools.cache
+def _tracker() -> "WaitTracker":
+    return WaitTracker()
 
 
 class WaitTracker:

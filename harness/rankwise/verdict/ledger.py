@@ -77,6 +77,14 @@ class Ledger:
         """How many of the group's collectives the rank has entered."""
         return self._positions[rank].get(group, 0)
 
+    def drop_complete_disputes(self) -> None:
+        """For ranks that go on after a verdict. Where all arrived, they are still in step."""
+        for meeting in [each for each in self.disputed if each.is_message or each.complete]:
+            del self.disputed[meeting]
+            if meeting.position is not None:
+                self._collectives.pop((meeting.group, meeting.position), None)
+            self._forget(meeting)
+
     def pending(self, rank: int) -> dict[int, Meeting]:
         """The rank's unmatched and disputed calls, by ticket."""
         return self._pending[rank]

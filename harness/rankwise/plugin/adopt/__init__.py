@@ -1,8 +1,11 @@
-"""`--rank-adopt`: runs subclasses of torch's `MultiProcessTestCase` on our ranks.
+"""`--rank-adopt`: gives our speed and our verdicts to tests that start their own ranks.
 
-This package is a pytest plugin. An adopted test keeps torch's division of work: its fixtures,
-`setUp` and `tearDown` run in the pytest process, and only `_run` in the ranks. What is replaced is
-how the ranks start and how their results come back: see `run`, and `in_rank` for the other side.
+This package is a pytest plugin. A launcher that is built on `multiprocessing` stays in charge, and
+its processes are watched: see `children`.
+
+torch's `MultiProcessTestCase` has its launcher replaced, as that overlooks failures. Its fixtures,
+`setUp` and `tearDown` run in the pytest process, and only `_run` in our ranks: see `run`, and
+`in_rank` for the other side.
 """
 
 import os
@@ -12,7 +15,9 @@ import pytest
 
 from rankwise.plugin import options
 from rankwise.plugin.adopt import eligibility
+from rankwise.plugin.adopt.children import Children
 from rankwise.plugin.adopt.items import AdoptedCase, AdoptedMethod
+from rankwise.plugin.adopt.tally import Tally
 from rankwise.plugin.pytest_internals import UnitTestCase
 from rankwise.plugin.pytest_process import summary
 
@@ -26,6 +31,9 @@ def pytest_configure(config: pytest.Config) -> None:
     # Importing torch's test classes asks whether there is a GPU. Asked the usual way, that starts
     # CUDA, and nothing can be forked.
     os.environ.setdefault("PYTORCH_NVML_BASED_CUDA_CHECK", "1")
+    config.pluginmanager.register(Tally(), "rankwise-tally")
+    if not config.pluginmanager.has_plugin("rankwise-clean"):  # that becomes one of our own ranks
+        config.pluginmanager.register(Children(config), "rankwise-children")
 
 
 @pytest.hookimpl(wrapper=True)
@@ -57,7 +65,7 @@ def pytest_collection_finish(session: pytest.Session) -> None:
             names.setdefault(left_alone[cls], []).append(cls.__name__)
     if names:
         parts = "; ".join(f"{_some_of(some)} ({why})" for why, some in names.items())
-        session.config.stash[_NOTICE] = f"--rank-adopt left these to run as before: {parts}."
+        session.config.stash[_NOTICE] = f"--rank-adopt left these on their own launcher: {parts}."
 
 
 @pytest.hookimpl(wrapper=True)

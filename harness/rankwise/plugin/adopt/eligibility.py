@@ -9,7 +9,7 @@ import pytest
 from rankwise.plugin.adopt import torch_internals
 
 # Matched by name, so that a project's own copy of one gets the notice too.
-_DISTRIBUTED = {"MultiProcessTestCase", "MultiThreadedTestCase", "MultiProcContinuousTest"}
+_DISTRIBUTED = {"MultiProcessTestCase", "MultiThreadedTestCase"}
 
 # On an adopted item that turned out, as it ran, to need torch's own processes: the notice of that.
 LEFT_TO_TORCH = pytest.StashKey[str]()

@@ -8,6 +8,7 @@ import pytest
 from rankwise.backends import GLOO
 from rankwise.launch.plan import Plan
 from rankwise.launch.settings import DEFAULT_TIMEOUT
+from rankwise.plugin.planning import OWN_PLAN
 from rankwise.plugin.pytest_internals import TestCaseFunction, UnitTestCase
 
 
@@ -23,14 +24,13 @@ class AdoptedCase(UnitTestCase):
         for original in super().collect():
             item = AdoptedMethod.from_parent(self, name=original.name)
             item.stash[RUN_CLASS] = AdoptedRun
+            # The size and the timeout are filled in when `setUp` asks for ranks: it may set both.
+            item.stash[OWN_PLAN] = Plan(0, GLOO, "cpu", DEFAULT_TIMEOUT, check=True, init=False)
             yield item
 
 
 class AdoptedMethod(TestCaseFunction):
     """Its three phases are a rank's. The pytest process runs those of its base class."""
-
-    # The size and the timeout are filled in when `setUp` asks for ranks, as it may set both.
-    rank_plan = Plan(0, GLOO, "cpu", DEFAULT_TIMEOUT, check=True, init=False)
 
     def setup(self) -> None:
         """Fixtures and `setUpClass` have run in the pytest process."""

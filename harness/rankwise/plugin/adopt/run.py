@@ -20,6 +20,7 @@ from rankwise.patching import patch
 from rankwise.plugin.adopt import torch_internals
 from rankwise.plugin.adopt.eligibility import LEFT_TO_TORCH
 from rankwise.plugin.adopt.launch import Inheritance, RunAdopted
+from rankwise.plugin.adopt.tally import ON_OUR_RANKS
 from rankwise.plugin.adopt.torch_internals import Case
 from rankwise.plugin.pytest_internals import TestCaseFunction
 from rankwise.plugin.pytest_process.item_run import ItemRun
@@ -112,6 +113,7 @@ class AdoptedRun(ItemRun):
         if torch_internals.is_own_file(store):
             # A FileStore removes its file when its last user ends, but ranks are killed.
             self.item.addfinalizer(partial(store.unlink, missing_ok=True))
+        self.item.stash[ON_OUR_RANKS] = True
         task = RunAdopted(
             address_of(self.item),
             folder=self._starter.new_folder(self.item),
@@ -155,7 +157,8 @@ class AdoptedRun(ItemRun):
             self._passed = True
 
     def _leave_to_torch(self, case: Case, which: str) -> None:
-        notice = f"--rank-adopt left {which} to run as before, in {type(case).__name__}."
+        notice = f"--rank-adopt left {which} on torch's launcher, in {type(case).__name__}."
+        self.item.stash[ON_OUR_RANKS] = False
         self.item.stash[LEFT_TO_TORCH] = notice
         torch_internals.start_as_before(case, self._process_class)
 

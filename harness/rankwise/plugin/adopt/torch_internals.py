@@ -144,3 +144,10 @@ def run_in_rank(
 
 def error_exit_code(case_or_class: Any) -> int:
     return int(case_or_class.TEST_ERROR_EXIT_CODE)
+
+
+def skip_rest_of_class(cls: Any) -> None:
+    """Do as `MultiProcContinuousTest` does after a failure, since its ranks have been killed."""
+    base = getattr(sys.modules.get(_DISTRIBUTED), "MultiProcContinuousTest", ())
+    if cls and issubclass(cls, base):
+        cls.poison_pill = True

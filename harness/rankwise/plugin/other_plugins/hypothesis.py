@@ -11,7 +11,7 @@ from typing import Any
 import pytest
 
 from rankwise.patching import patch
-from rankwise.plugin.planning import plan_of
+from rankwise.plugin.planning import OWN_PLAN, plan_of
 from rankwise.rank.context import this_rank
 from rankwise.support import relying_on
 
@@ -24,7 +24,7 @@ def _is_given(item: pytest.Item) -> bool:
     """Only of an item with ranks of its own. An adopted test runs as it did under torch."""
     if "hypothesis" not in sys.modules or not isinstance(item, pytest.Function):
         return False
-    if plan_of(item) is None or hasattr(item, "rank_plan"):
+    if plan_of(item) is None or OWN_PLAN in item.stash:
         return False
     return getattr(item.obj, "is_hypothesis_test", False) and hasattr(item.obj, "hypothesis")
 

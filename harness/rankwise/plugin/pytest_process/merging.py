@@ -1,6 +1,7 @@
 """Makes one report of a phase or a subtest, out of all the ranks'."""
 
 from collections.abc import Iterable, Mapping
+from typing import Any
 
 import pytest
 
@@ -61,6 +62,12 @@ def merged_report(
     if finding and finding.verdict:
         data["longrepr"] = reports.describe_failure(item, finding.verdict, closing)
     return reports.restore(item.config, data)
+
+
+def failure_of(item: pytest.Item, call: pytest.CallInfo[None], described: Packed) -> Any:
+    """Turn what `reports.describe_failure` gives into a report's `longrepr`."""
+    data = {**_blank_report(item, call), "outcome": "failed", "longrepr": described}
+    return reports.restore(item.config, data).longrepr
 
 
 def merged_subtest(item: pytest.Item, by_rank: Mapping[int, bytes]) -> pytest.TestReport:

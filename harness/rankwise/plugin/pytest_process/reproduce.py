@@ -35,8 +35,7 @@ def command(item: pytest.Item, plan: Plan, seed: int, fault: Target | None = Non
     words = []
     if config.stash[options.KEY].attach:
         words += ["torchrun", "--standalone", f"--nproc-per-node={plan.size}", "-m"]
-    path = os.path.relpath(item.path, config.invocation_params.dir)
-    words += ["pytest", f"{path}::{item.nodeid.partition('::')[2]}"]
+    words += ["pytest", _address(item)]
     words += [f"--ranks={plan.size}", f"--rank-backend={plan.backend}", f"--rank-seed={seed}"]
     if fault:
         words.append(f"--rank-fault={fault}")
@@ -48,6 +47,19 @@ def command(item: pytest.Item, plan: Plan, seed: int, fault: Target | None = Non
     if chosen.all and plan.start == "spawn" and not chosen.start:
         words.append("--rank-start=spawn")  # the import that called for it may be another file's
     return shlex.join([*words, *other_options(config), *drawn_options(config)])
+
+
+def item_command(item: pytest.Item) -> str:
+    """For a test that chooses its own ranks."""
+    config = item.config
+    typed = (options.on_command_line(config, option) for option in options.OPTIONS.values())
+    words = ["pytest", _address(item), *filter(None, typed)]
+    return shlex.join([*words, *other_options(config), *drawn_options(config)])
+
+
+def _address(item: pytest.Item) -> str:
+    path = os.path.relpath(item.path, item.config.invocation_params.dir)
+    return f"{path}::{item.nodeid.partition('::')[2]}"
 
 
 def session_command(config: pytest.Config) -> str:

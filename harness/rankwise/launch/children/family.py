@@ -1,0 +1,58 @@
+"""Arms each child that this process starts, and remembers what its launcher knows of it."""
+
+import os
+import weakref
+from collections.abc import Callable
+from multiprocessing.process import BaseProcess
+from typing import Any
+
+from rankwise.launch.children import arming, internals
+from rankwise.patching import patch
+from rankwise.rank.child_messages import Terms
+
+
+class Family:
+    """The children of this process, by pid. It keeps none of their objects alive."""
+
+    def __init__(self, open_watcher: Callable[[], Terms]) -> None:
+        """`open_watcher` is called before each child starts."""
+        self.exit_codes: dict[int, int] = {}  # those that a launcher has looked at
+        self._task_queues: dict[int, weakref.ref[object]] = {}  # of the workers of pools
+        own_pid, start = os.getpid(), BaseProcess.start
+        exit_code_of: Any = vars(BaseProcess)["exitcode"].fget
+
+        def arm_and_start(process: BaseProcess) -> None:
+            __tracebackhide__ = True
+            if os.getpid() != own_pid:
+                start(process)
+                return
+            arming.arm(process, open_watcher())
+            queue = internals.task_queue_of(process)
+            start(process)
+            self._note_start(process.pid or 0, queue)
+
+        def note_exit_code(process: BaseProcess) -> int | None:
+            code: int | None = exit_code_of(process)
+            if code is not None:
+                self.exit_codes[process.pid or 0] = code
+            return code
+
+        reason = "a test that looks at a rank's exit code may expect it to fail"
+        self._patches = [
+            patch(BaseProcess, "start", arm_and_start, reason="a child may become a rank"),
+            patch(BaseProcess, "exitcode", property(note_exit_code), reason=reason),
+        ]
+
+    def works_for(self, pid: int, task_queue: object) -> bool:
+        own = self._task_queues.get(pid)
+        return own is not None and task_queue is not None and own() is task_queue
+
+    def close(self) -> None:
+        for each in self._patches:
+            each.undo()
+
+    def _note_start(self, pid: int, queue: "weakref.ref[object] | None") -> None:
+        self.exit_codes.pop(pid, None)
+        self._task_queues.pop(pid, None)
+        if queue:
+            self._task_queues[pid] = queue

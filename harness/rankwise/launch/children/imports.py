@@ -1,0 +1,135 @@
+"""Notes what a template's imports take from their surroundings, and what they leave there.
+
+A fork can stand in for a new interpreter only if the imports would have gone the same way in that.
+"""
+
+import os
+import random
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+from rankwise.importing import after_import
+from rankwise.patching import Patch, patch
+from rankwise.rank import frames
+
+# Read by the interpreter, the C library or a native library, where no read can be seen.
+_READ_NATIVELY = (
+    *("PYTHON", "LD_", "DYLD_", "LC_", "LANG", "TZ", "MALLOC_", "OMP_", "GOMP_", "KMP_", "MKL_"),
+    *("OPENBLAS_", "DNNL_", "ONEDNN_", "ATEN_", "C10_", "GLOG_", "TORCH_", "PYTORCH_", "CUDA_"),
+)
+_SET_FOR_EACH_TEST = ("PYTEST_CURRENT_TEST", "MASTER_PORT")
+_SCANS = ("copy", "__iter__")  # the functions of a mapping that fetch every value
+_REASON = "a template serves only children whose imports would go the same way"
+
+
+@dataclass
+class Inputs:
+    """What imports depended on."""
+
+    variables: set[str] = field(default_factory=set)
+    every_variable: bool = False  # the project's own code went through them all
+    directory: bool = False
+
+    def differ(self, one: Mapping[str, str], other: Mapping[str, str]) -> bool:
+        """Whether the imports could tell two environments apart."""
+        for name, _ in one.items() ^ other.items():
+            if name in self.variables or name.startswith(_READ_NATIVELY):
+                return True
+            if self.every_variable and name not in _SET_FOR_EACH_TEST:
+                return True
+        return False
+
+
+class Imports:
+    """Made in the template, and used in each of its forks."""
+
+    def __init__(self) -> None:
+        self.inputs = Inputs()
+        self._written: dict[str, str | None] = {}
+        self._random_state: tuple[Any, ...] | None = None  # if a module seeded `random`
+        self._torchs_own_seed: int | None = None
+
+    @contextmanager
+    def noting_inputs(self) -> Iterator[None]:
+        environ = type(os.environ)
+        with _undone(
+            _spy(environ, "__getitem__", self._note_read),
+            _spy(environ, "__iter__", self._note_scan),
+            _spy(os, "getcwd", self._note_directory),
+        ):
+            yield
+
+    @contextmanager
+    def noting_effects(self) -> Iterator[None]:
+        environ, seeds = type(os.environ), []
+        after_import("torch", self._note_torchs_seed)
+        with _undone(
+            _spy(environ, "__setitem__", self._note_write),
+            _spy(environ, "__delitem__", self._note_write),
+            _spy(random, "seed", lambda *seed, **named: seeds.append(seed or named)),
+        ):
+            yield
+        if any(seeds):
+            self._random_state = random.getstate()
+
+    def take_on(self, environment: Mapping[str, str]) -> None:
+        """In a fork, stand as a new interpreter with this environment would after the imports."""
+        merged = {**environment, **self._written}
+        os.environ.clear()
+        os.environ.update({name: value for name, value in merged.items() if value is not None})
+        # Unless a module seeded it, each generator starts differently in each interpreter.
+        if self._random_state:
+            random.setstate(self._random_state)
+        torch, numpys = sys.modules["torch"], sys.modules.get("numpy.random")
+        if torch.initial_seed() == self._torchs_own_seed:
+            torch.default_generator.seed()
+        if numpys and getattr(numpys.get_bit_generator(), "seed_seq", None) is not None:
+            numpys.seed()
+
+    def _note_read(self, _: object, name: str | bytes) -> None:
+        if sys._getframe(2).f_code.co_name not in _SCANS:
+            self.inputs.variables.add(os.fsdecode(name))
+
+    def _note_scan(self, _: object) -> None:
+        self.inputs.every_variable |= _asked_by_the_project()
+
+    def _note_directory(self) -> None:
+        self.inputs.directory |= _asked_by_the_project()
+
+    def _note_write(self, _: object, name: str | bytes, value: str | bytes | None = None) -> None:
+        self._written[os.fsdecode(name)] = None if value is None else os.fsdecode(value)
+
+    def _note_torchs_seed(self, torch: Any) -> None:
+        self._torchs_own_seed = torch.initial_seed()
+
+
+def _spy(owner: object, name: str, note: Callable[..., object]) -> Patch:
+    original = getattr(owner, name)
+    pid = os.getpid()
+
+    def noted(*args: object, **kwargs: object) -> object:
+        if os.getpid() == pid:  # a module may have kept this function
+            note(*args, **kwargs)
+        return original(*args, **kwargs)
+
+    return patch(owner, name, noted, reason=_REASON)
+
+
+@contextmanager
+def _undone(*patches: Patch) -> Iterator[None]:
+    try:
+        yield
+    finally:
+        for each in patches:
+            each.undo()
+
+
+def _asked_by_the_project() -> bool:
+    for frame in frames.outwards(sys._getframe()):
+        file = frame.f_code.co_filename
+        if not frames.is_ours(file) and frames.origin(file) is not frames.Origin.PYTHON:
+            return frames.origin(file) is frames.Origin.USER
+    return False

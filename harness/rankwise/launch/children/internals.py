@@ -1,0 +1,128 @@
+"""Every private name of `multiprocessing` and `concurrent.futures` that the parent's side uses."""
+
+import importlib
+import multiprocessing.context
+import multiprocessing.process
+import weakref
+from collections.abc import Callable
+from multiprocessing import connection, forkserver, resource_tracker, spawn, util
+from multiprocessing.pool import ApplyResult
+from multiprocessing.process import BaseProcess
+from typing import Any
+
+from rankwise.patching import Patch, patch
+
+Popen = Any  # a parent's handle on one child, of the class that its start method has
+
+_POOL_MODULES = ("multiprocessing.pool", "concurrent.futures.process")
+_NEW_INTERPRETERS = {"spawn": "SpawnProcess", "forkserver": "ForkServerProcess"}
+
+
+def _opened(owner: object) -> Any:
+    return owner
+
+
+def settings_of(process: BaseProcess) -> dict[str, object]:
+    """They reach the child under every start method, and its own children inherit them."""
+    settings: dict[str, object] = _opened(process)._config
+    return settings
+
+
+def name_of(process: BaseProcess) -> str:
+    return str(_opened(process)._name)
+
+
+def around_bootstrap(before: Callable[[BaseProcess], None]) -> Patch:
+    """Call `before` in each child, just before `multiprocessing` runs it."""
+    bootstrap = _opened(BaseProcess)._bootstrap
+
+    def prepared(process: BaseProcess, *args: object, **kwargs: object) -> object:
+        before(process)
+        return bootstrap(process, *args, **kwargs)
+
+    return patch(BaseProcess, "_bootstrap", prepared, reason="a child may become a rank")
+
+
+def replace_popen(make: Callable[[str, Callable[[Any], Popen], BaseProcess], Popen]) -> list[Patch]:
+    """`make` gets the start method, the way in which that starts a process, and the process."""
+    patches = []
+    for method, name in _NEW_INTERPRETERS.items():
+        kind = getattr(multiprocessing.context, name)
+
+        def popen(process: BaseProcess, method: str = method, cold: Any = kind._Popen) -> Popen:
+            return make(method, cold, process)
+
+        patches.append(patch(kind, "_Popen", staticmethod(popen), reason="children start warm"))
+    return patches
+
+
+def is_pool_worker(process: BaseProcess) -> bool:
+    return getattr(getattr(process, "_target", None), "__module__", "") in _POOL_MODULES
+
+
+def task_queue_of(process: BaseProcess) -> "weakref.ref[object] | None":
+    """What tells the workers of one pool from another's. Ask before the process is started."""
+    return weakref.ref(_opened(process)._args[0]) if is_pool_worker(process) else None
+
+
+def task_queue_behind(result: ApplyResult[object]) -> object:
+    return getattr(_opened(result)._pool, "_inqueue", None)
+
+
+def tasks_left_behind(result: ApplyResult[object]) -> int:
+    """How many tasks of this result's pool have not returned."""
+    jobs = list(_opened(result)._cache.values())
+    return sum(getattr(job, "_number_left", 1) for job in jobs)
+
+
+def fail_tasks_behind(result: ApplyResult[object], error: Exception) -> None:
+    """A pool waits for ever for the task of a worker that died, also when it is joined."""
+    for job in list(_opened(result)._cache.values()):
+        if isinstance(job, ApplyResult):
+            for _ in range(getattr(job, "_number_left", 1)):
+                _opened(job)._set(0, (False, error))
+
+
+def live_children() -> set[int]:
+    """Do as `active_children`, without reaping any: the caller's thread may be joining them."""
+    pids = set()
+    for process in list(_opened(multiprocessing.process)._children):
+        try:
+            if not connection.wait([process.sentinel], 0):
+                pids.add(process.pid)
+        except (OSError, ValueError):  # it has been closed
+            continue
+    return pids
+
+
+def interpreter_flags() -> list[str]:
+    flags: list[str] = _opened(util)._args_from_interpreter_flags()
+    return flags
+
+
+def fork_servers_imports() -> list[str]:
+    """What `set_forkserver_preload` has asked for."""
+    return [name for name in _opened(forkserver)._forkserver._preload_modules if name != "__main__"]
+
+
+def import_as_a_child_does(preparation: dict[str, Any], modules: tuple[str, ...]) -> None:
+    process = _opened(multiprocessing.current_process())
+    process._inheriting = True  # a module that starts processes as it is imported is refused
+    try:
+        spawn.prepare(preparation)
+        for module in modules:
+            importlib.import_module(module)
+    finally:
+        del process._inheriting
+
+
+def run_child(data: int, parent: int, tracker: int, inherited: list[int]) -> int:
+    """Read a process from the descriptor `data`, run it, and return its exit code."""
+    _opened(resource_tracker)._resource_tracker._fd = tracker
+    _opened(forkserver)._forkserver._inherited_fds = inherited
+    return int(_opened(spawn)._main(data, parent))
+
+
+def exit_finalizers() -> list[weakref.finalize]:  # type: ignore[type-arg]
+    """Those that run when this process ends, such as a `TemporaryDirectory`'s."""
+    return [each for each in list(_opened(weakref.finalize)._registry) if each.atexit]

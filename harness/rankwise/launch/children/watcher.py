@@ -1,0 +1,202 @@
+"""Watches the worlds of this process's children, on a thread, while the test runs as it would have.
+
+A verdict normally waits for the end of the test's phase. Only when the test is proved to hang are
+ranks killed, so that their launcher returns.
+"""
+
+import _thread
+import os
+import select
+import signal
+import sys
+import threading
+from contextlib import suppress
+from time import monotonic, sleep
+from typing import NamedTuple
+
+from rankwise.launch.children import caller, internals
+from rankwise.launch.children.caller import Waiting
+from rankwise.launch.children.family import Family
+from rankwise.launch.children.switchboard import Switchboard
+from rankwise.launch.children.world import World
+from rankwise.launch.failure import RankFailure
+from rankwise.rank.child_messages import Terms
+from rankwise.verdict.verdicts import Verdict
+
+_SECONDS_PER_ROUND = 0.1
+_SECONDS_BETWEEN_READS = 0.005  # waking for each message would take a core from the ranks
+# Counted in probes that every rank has answered, so that a busy machine gets longer.
+_ROUNDS_WHILE_AWAITED = 15
+_ROUNDS_OTHERWISE = 120  # longer than a short timeout, after which the test may end them itself
+_ROUNDS_TO_RETURN = 30  # for a launcher whose ranks have been killed
+_ROUNDS_FOR_STACKS = 5
+_INTERRUPT = signal.SIGURG  # its default action is to do nothing
+
+
+class Review(NamedTuple):
+    """What the children did in one phase of a test."""
+
+    watched: bool  # a world made calls, and all its ranks reported them
+    missed: bool  # a world made calls that could not all be judged
+    verdict: Verdict | None = None
+    forced: bool = False  # ranks were killed for it
+    excused: Verdict | None = None  # a mismatch that the test saw, and passed
+    overlooked: Verdict | None = None  # a rank's failure that the launcher never asked about
+
+
+class Watcher:
+    """Make it on the thread that runs the tests. Its own thread starts with the first child."""
+
+    def __init__(self, timeout: float | None, strict: bool) -> None:
+        self._timeout = timeout
+        self._switchboard = Switchboard()
+        self._terms = Terms(self._switchboard.address, strict)
+        self._family = Family(self._open)
+        self._caller = threading.get_ident()
+        self._lock = threading.Lock()
+        self._listening = self._closed = self._interrupting = False
+        self._began = monotonic()
+        self._rounds_awaited = 0  # for which the caller has been waiting for its children
+        self._rounds_overdue = 0
+        self._forced: Verdict | None = None
+        self._failure: BaseException | None = None  # of the watching thread
+        if threading.current_thread() is threading.main_thread():
+            signal.signal(_INTERRUPT, self._raise_verdict)
+
+    def review(self, passed: bool) -> Review:
+        """End a phase. A rank reports a call before making it, so nothing is still on its way."""
+        with self._lock:
+            if self._failure:
+                raise RuntimeError("rankwise could not watch the ranks") from self._failure
+            self._switchboard.take_news()
+            worlds = list(self._switchboard.worlds)
+            watched = [world.watched for world in worlds if world.active]
+            review = Review(any(watched), missed=not all(watched))
+            if self._forced:
+                review = Review(watched=True, missed=False, verdict=self._forced, forced=True)
+            for world in worlds:
+                if review.verdict is None and world.troubled:
+                    review = self._judged(review, world, passed)
+                world.move_on()
+                if world.over:
+                    del self._switchboard.worlds[world]
+            self._forced, self._interrupting = None, False
+            self._began, self._rounds_overdue = monotonic(), 0
+        return review
+
+    def close(self) -> None:
+        self._family.close()
+        with self._lock:
+            self._closed = True
+            self._switchboard.close()
+
+    def _judged(self, review: Review, world: World, passed: bool) -> Review:
+        codes = self._family.exit_codes
+        if not passed:
+            return review._replace(verdict=world.verdict(codes))
+        verdict = world.hidden_fault(codes)
+        if verdict and world.has_felt_mismatch(codes):
+            return review._replace(excused=verdict)
+        if verdict is None and world.has_overlooked_error(codes):
+            return review._replace(overlooked=world.verdict(codes))
+        return review._replace(verdict=verdict)
+
+    def _open(self) -> Terms:
+        with self._lock:
+            if not self._listening:
+                self._listening = True
+                # Not a `threading.Thread`, which tests that count their threads would find.
+                _thread.start_new_thread(self._listen, ())
+        return self._terms
+
+    def _listen(self) -> None:
+        sys.settrace(None)
+        next_round = monotonic()
+        try:
+            while True:
+                with self._lock:
+                    if self._closed:
+                        return
+                    self._switchboard.take_news()
+                    if monotonic() >= next_round:
+                        self._take_round()
+                        next_round = monotonic() + _SECONDS_PER_ROUND
+                    poller = select.poll()
+                    for descriptor in self._switchboard.descriptors():
+                        poller.register(descriptor, select.POLLIN)
+                sleep(_SECONDS_BETWEEN_READS)
+                poller.poll(max(0, next_round - monotonic()) * 1000)
+        except BaseException as error:
+            self._failure = error
+            self._switchboard.close()  # else the ranks would block on their reports
+
+    def _take_round(self) -> None:
+        worlds = [world for world in self._switchboard.worlds if world.judged]
+        overdue = self._timeout is not None and monotonic() > self._began + self._timeout
+        self._rounds_overdue += overdue
+        worlds = [world for world in worlds if world.troubled or (overdue and world.active)]
+        waiting = caller.waiting_of(self._caller) if worlds or self._forced else None
+        self._rounds_awaited = self._rounds_awaited + 1 if waiting else 0
+        for world in worlds:
+            verdict = self._verdict_on_hang(world, waiting)
+            if verdict:
+                self._end(world, verdict, waiting)
+            else:
+                self._switchboard.probe(world)
+        if self._forced and self._rounds_awaited > _ROUNDS_TO_RETURN:
+            self._rounds_awaited, self._interrupting = 0, True
+            signal.pthread_kill(self._caller, _INTERRUPT)
+
+    def _verdict_on_hang(self, world: World, waiting: Waiting | None) -> Verdict | None:
+        codes = self._family.exit_codes
+        if self._timeout and self._rounds_overdue > _ROUNDS_FOR_STACKS and world.at_work():
+            return world.verdict_on_time(codes, self._timeout)
+        awaited = self._rounds_awaited > _ROUNDS_WHILE_AWAITED
+        if waiting and awaited and world.has_stood_still(_ROUNDS_WHILE_AWAITED):
+            if waiting.result and not self._holds_up_the_pool(world, waiting):
+                return world.verdict_on_standstill(codes, idle_is_final=False)
+            verdict = world.verdict_on_standstill(codes, idle_is_final=True)
+            if verdict is None and self._is_awaited_in_vain(world, waiting):
+                return world.verdict_on_wait(codes)
+            return verdict
+        if not world.over and world.has_stood_still(_ROUNDS_OTHERWISE):
+            return world.verdict_on_standstill(codes, idle_is_final=False)
+        return None
+
+    def _holds_up_the_pool(self, world: World, waiting: Waiting) -> bool:
+        """Whether each task that the awaited pool has left is with a rank that is not idle."""
+        if waiting.result is None:
+            return False
+        queue = internals.task_queue_behind(waiting.result)
+        holders = [*world.at_work(), *(each for each in world.members.values() if each.died)]
+        held = sum(self._family.works_for(holder.pid, queue) for holder in holders)
+        return 0 < internals.tasks_left_behind(waiting.result) <= held
+
+    def _is_awaited_in_vain(self, world: World, waiting: Waiting) -> bool:
+        """Whether a rank has ended without its result, and no process is left to give one."""
+        members = world.members.values()
+        failed = any(each.died or (each.gone and each.error) for each in members)
+        if not failed or world.at_work() or waiting.sees_deaths:
+            return False
+        others = internals.live_children() - {each.pid for each in members if each.idle}
+        return waiting.result is not None or not others
+
+    def _end(self, world: World, verdict: Verdict, waiting: Waiting | None) -> None:
+        """Idle ranks are spared: one of a pool's holds the lock on its queue."""
+        self._forced = self._forced or verdict
+        self._rounds_awaited = 0
+        for member in world.at_work():
+            with suppress(ProcessLookupError):
+                os.kill(member.pid, signal.SIGKILL)
+        world.judged = False
+        if waiting and waiting.result and self._holds_up_the_pool(world, waiting):
+            internals.fail_tasks_behind(waiting.result, _failure_for(verdict))
+
+    def _raise_verdict(self, *_: object) -> None:
+        interrupting, self._interrupting = self._interrupting, False
+        if interrupting and self._forced:
+            raise _failure_for(self._forced)
+
+
+def _failure_for(verdict: Verdict) -> RankFailure:
+    return RankFailure(str(verdict), verdict.kind, verdict.blamed)

@@ -1,0 +1,122 @@
+"""`--rank-adopt` takes the launchers that are built on `multiprocessing`."""
+
+import re
+import sys
+
+import pytest
+
+from suites.harness.sessions import lay_out, run_pytest
+
+LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
+NOT_ADOPTED = re.compile("no_group|pytest_is_a_rank")
+FAULTS = {
+    **{
+        f"test_fault[by_{launcher}-dtypes_differ]": ("mismatch", "0,1", "int32[4]")
+        for launcher in ("spawn", "fork", "elastic", "pool", "executor")
+    },
+    "test_fault[by_pool-sizes_differ]": ("mismatch", "0,1", "float32[404]"),
+    "test_fault[by_processes-sizes_differ]": ("mismatch", "0,1", "float32[404]"),
+    "test_fault[by_spawn-both_receive]": ("deadlock", "0,1", "dist.recv(torch.ones(1), 1 - rank)"),
+    **{
+        f"test_fault[by_{launcher}-rank_1_returns]": ("deadlock", "1", "finished without joining")
+        for launcher in ("spawn", "elastic", "pool")
+    },
+    "test_fault[by_spawn-rank_1_raises]": ("error", "1", "ProcessRaisedException"),
+    "test_fault[by_pool-rank_1_raises]": ("error", "1", "only rank 0 gets past this"),
+    "test_fault[by_pool-rank_1_raises_last]": ("error", "1", "only rank 0 gets past this"),
+    "test_fault[by_queue-rank_1_raises]": ("error", "1", "only rank 0 gets past this"),
+    "test_fault[by_pool-rank_1_dies]": ("crash", "1", "SIGKILL"),
+    "TestKeptPool::test_mismatch": ("mismatch", "0,1", "collective #2"),
+    "TestKeptPool::test_second_mismatch": ("mismatch", "0,1", "collective #4"),
+    "Continuous::test_2_mismatch": ("mismatch", "0,1", "int32[4]"),
+    "Continuous::test_3_error": ("error", "1", "only rank 0 gets past this"),
+}
+FORKED = """
+import time
+import torch
+import torch.distributed as dist
+
+def worker(rank, store, seconds):
+    dist.init_process_group("gloo", init_method=f"file://{store}", rank=rank, world_size=2)
+    time.sleep(seconds * rank)
+    dist.barrier()
+
+def test_endless(tmp_path):
+    torch.multiprocessing.start_processes(worker, (tmp_path / "s", 600), 2, start_method="fork")
+
+def crossed(rank, store):
+    dist.init_process_group("gloo", init_method=f"file://{store}", rank=rank, world_size=2)
+    if rank:
+        dist.all_reduce(torch.ones(1))
+    else:
+        dist.all_reduce(torch.zeros(1))
+
+def test_crossed(tmp_path):
+    torch.multiprocessing.start_processes(crossed, (tmp_path / "s",), 2, start_method="fork")
+
+def test_plain():
+    pass
+"""
+
+
+def run_adopted(folder, *arguments):
+    return run_pytest(folder, "--rank-adopt", *arguments, GLOO_SOCKET_IFNAME=LOOPBACK)
+
+
+@pytest.fixture(scope="module")
+def session(tmp_path_factory):
+    folder = lay_out(tmp_path_factory.mktemp("launchers"), "launchers")
+    (folder / "reads_rank.py").write_text('import os\nRANK = os.environ.get("RANK")\n')
+    return run_adopted(folder, "-v")
+
+
+def notice_on(session, test):
+    (line,) = (
+        line for line in session.output.splitlines() if re.match(f"rankwise: .*{test}", line)
+    )
+    return line
+
+
+def test_the_caller_sees_what_it_always_did(session):
+    others = {name: each for name, each in session.results.items() if name not in FAULTS}
+    assert others.pop("Continuous::test_4_after_an_error").outcome == "skipped"
+    assert len(others) == 24, session.output
+    assert {name: each.text for name, each in others.items() if each.outcome != "passed"} == {}
+
+
+@pytest.mark.parametrize("name", FAULTS)
+def test_faults_get_our_verdicts(session, name):
+    kind, blamed, words = FAULTS[name]
+    assert (session[name].outcome, session[name].verdict) == ("failed", (kind, blamed))
+    assert words in session[name].text
+
+
+def test_a_failure_has_a_command_to_reproduce_it(session):
+    command = session["TestKeptPool::test_mismatch"].properties["rank_reproduce"]
+    assert command == "pytest test_launchers.py::TestKeptPool::test_mismatch --rank-adopt"
+
+
+def test_the_summary_counts_and_lists_what_was_not_watched(session):
+    left = [name for name in session.results if NOT_ADOPTED.search(name)]
+    adopted = len(session.results) - len(left) - 1
+    assert f"{adopted} tests adopted, {len(left)} not adopted, 1 skipped." in session.output
+    assert re.findall(r"^  test_launchers.py::(\S+)$", session.output, re.MULTILINE) == left
+
+
+def test_a_fault_that_fails_no_test_is_mentioned(session):
+    assert "taken as meant: mismatch" in notice_on(session, "test_mismatch_that_the_test_expects")
+    assert "rank 1 failed" in notice_on(session, "test_error_that_nobody_asks_about")
+
+
+def test_options_and_the_count_under_xdist(tmp_path):
+    (tmp_path / "test_forked.py").write_text(FORKED)
+    session = run_adopted(tmp_path, "--rank-timeout=5", "--rank-strict", "-n1")
+    assert session["test_crossed"].verdict == ("mismatch", "0,1"), session.output
+    assert session["test_endless"].verdict == ("timeout", "1"), session.output
+    assert "time.sleep(seconds * rank)" in session["test_endless"].text
+    assert "2 tests adopted, 1 not adopted." in session.output
+
+
+def test_the_summary_says_so_when_nothing_is_adopted(tmp_path):
+    (tmp_path / "test_plain.py").write_text("def test_it():\n    pass\n")
+    assert "rankwise: 0 tests adopted, 1 not adopted." in run_adopted(tmp_path).output
