@@ -32,16 +32,21 @@ def add_hook(stage: Stage, hook: Callable[[Proceed, GroupRequest], Made]) -> Non
     _intercept().add(stage, hook)
 
 
+def make(request: GroupRequest) -> Made:
+    """Pass a request through every hook that there is now."""
+    return _intercept().run(request)
+
+
 @functools.cache
 def _intercept() -> Chain[[GroupRequest], Made]:
     original = internals.group_maker()
 
-    def make(request: GroupRequest) -> Made:
+    def ask_torch(request: GroupRequest) -> Made:
         size, rank, members, backend, store, name, options = request
         made: Made = original(size, rank, members, backend, store, name, **options)
         return made
 
-    chain = Chain(make)
+    chain = Chain(ask_torch)
 
     @internals.untraced
     @functools.wraps(original)

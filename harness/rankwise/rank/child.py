@@ -12,12 +12,19 @@ import threading
 import uuid
 from contextlib import suppress
 
-import torch
-
-from rankwise.backends import GLOO, NCCL
+from rankwise.backends import GLOO
+from rankwise.devices import gpus
 from rankwise.dispatch import groups
 from rankwise.dispatch.hooks import Stage
-from rankwise.rank import context, frames, inspection, launcher_internals, reporting, waiting
+from rankwise.rank import (
+    context,
+    frames,
+    inspection,
+    launcher_internals,
+    nccl_calls,
+    reporting,
+    waiting,
+)
 from rankwise.rank.channel import Channel, encode
 from rankwise.rank.child_messages import Joined, Left, Probed, Raised, Terms
 from rankwise.rank.context import NoTasks
@@ -39,6 +46,8 @@ class _ChildRank(RankProcess):
         self.rank = self.ranks[number]
 
     def set_up(self) -> None:
+        waiting.forget_calls()
+        nccl_calls.forget_calls(self.rank.observer)
         context.running = self.rank
         self._start_own_thread(self._listen)
 
@@ -97,25 +106,24 @@ def _join(terms: Terms, proceed: groups.Proceed, request: groups.GroupRequest) -
         return proceed(request)
     if _current:
         _current.leave()
-        waiting.forget_calls()
-    _current = _connect(terms.address, request)
-    if _current is None:
+        _current = None
+    # Threads that make default groups may be several ranks in one process.
+    if "fake" in str(request.backend) or threading.current_thread() is not threading.main_thread():
         return proceed(request)
-    _current.set_up()
-    was_reporting = reporting.install.cache_info().currsize > 0
-    with relying_on("torch", "--rank-adopt"):
-        _install()
-    if terms.strict:
-        inspection.locate_calls(_current.rank, strict=True)
-    # A hook that has only just been added is not among those that this request is passing.
-    return proceed(request) if was_reporting else reporting.report_group(proceed, request)
+    if not _install.cache_info().currsize:
+        with relying_on("torch", "--rank-adopt"):
+            _install()
+        return groups.make(request)  # from the start, so that it passes the new hooks too
+    _current = _connect(terms.address, request)
+    if _current:
+        _current.set_up()
+        if terms.strict:
+            inspection.locate_calls(_current.rank, strict=True)
+    return proceed(request)
 
 
 def _connect(address: str, request: groups.GroupRequest) -> _ChildRank | None:
     """None for a world that cannot be watched, which then runs as it would have."""
-    # Threads that make default groups may be several ranks in one process.
-    if "fake" in str(request.backend) or threading.current_thread() is not threading.main_thread():
-        return None
     connection = socket.socket(socket.AF_UNIX)
     connection.settimeout(None)
     try:
@@ -125,8 +133,7 @@ def _connect(address: str, request: groups.GroupRequest) -> _ChildRank | None:
     except (OSError, RuntimeError):  # the session is over, or the store is the test's own kind
         connection.close()
         return None
-    on_nccl = "nccl" in str(request.backend) and torch.cuda.is_available()
-    layout = Layout(request.size, NCCL if on_nccl else GLOO, "cpu", init=False)
+    layout = Layout(request.size, GLOO, "cpu", init=False)  # NCCL's calls are known by their group
     child = _ChildRank(Channel(connection), layout, request.rank)
     child.tell(Joined(world.decode(), request.rank, request.size, os.getpid()))
     return child
@@ -136,6 +143,10 @@ def _connect(address: str, request: groups.GroupRequest) -> _ChildRank | None:
 def _install() -> None:
     reporting.install()
     waiting.install()
+    if gpus.are_virtual():
+        from rankwise.rank import virtual_gpus
+
+        virtual_gpus.report_races()
     launcher_internals.follow_task_errors(note_error)
     os.register_at_fork(after_in_child=_disown)
 

@@ -49,6 +49,10 @@ def rank_state() -> "RankState":
 
 def begin_test() -> None:
     virtual.reset()
+    report_races()
+
+
+def report_races() -> None:
     virtual.report_races(_report)
 
 

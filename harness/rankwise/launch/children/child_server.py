@@ -70,8 +70,8 @@ class _ChildServer(ForkServer):
                 finalizer()
 
     def _warm_up(self) -> None:
-        request, _ = self._receive()
         with self._imports.noting_inputs():
+            request, _ = self._receive()  # unpickling it installs any virtual GPUs
             usable = self._import(request)
             if usable:
                 super()._warm_up()

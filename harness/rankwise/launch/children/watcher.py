@@ -95,7 +95,7 @@ class Watcher:
         if not passed:
             return review._replace(verdict=world.verdict(codes))
         verdict = world.hidden_fault(codes)
-        if verdict and world.has_felt_mismatch(codes):
+        if verdict and verdict.kind == "mismatch" and world.has_felt_mismatch(codes):
             return review._replace(excused=verdict)
         if verdict is None and world.has_overlooked_error(codes):
             return review._replace(overlooked=world.verdict(codes))

@@ -130,7 +130,8 @@ class World:
     def hidden_fault(self, codes: ExitCodes) -> Verdict | None:
         """The verdict on the calls of a test that has passed, as its ranks may be meant to fail."""
         members = self.members.values()
-        if self._judge.evidence.disagree:
+        evidence = self._judge.evidence
+        if evidence.disagree or evidence.races or evidence.streams.ring:
             return self.verdict(codes)
         ended_well = all(each.gone and each.left and not each.error for each in members)
         return self.verdict(codes) if ended_well else None
@@ -161,7 +162,9 @@ class World:
         self.active = False
         evidence = self._judge.evidence
         evidence.ledger.drop_complete_disputes()
-        if evidence.disagree or any(member.died for member in self.members.values()):
+        evidence.races.clear()
+        died = any(member.died for member in self.members.values())
+        if evidence.disagree or evidence.streams.ring or died:
             self.judged = False
         for member in self.members.values():
             member.error = None
