@@ -105,8 +105,12 @@ class _Opener:
 
 
 @untraced
-def _write_archive(open_archive: Callable[[], None], file: str) -> None:
-    path = _before_open(file)
+def _write_archive(open_archive: Callable[[], None], target: object) -> None:
+    if isinstance(target, str):
+        path = _before_open(target)
+    else:  # older torch opens a path that is not ASCII with `io.FileIO`, which cannot be wrapped
+        path = _opening.path if isinstance(target, io.FileIO) else None
+    _opening.path = None
     open_archive()
     _after_open(path)
 

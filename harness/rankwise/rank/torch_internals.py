@@ -74,16 +74,13 @@ def around_making_a_store(make: Callable[..., dist.Store]) -> None:
     patch(module, "_create_c10d_store", around, reason="rank 0 already serves MASTER_PORT")
 
 
-def wrap_archive_writer(around: Callable[[Callable[[], None], str], None]) -> None:
-    """Call `around(open_it, path)` wherever C++ would open a file for `torch.save`."""
+def wrap_archive_writer(around: Callable[[Callable[[], None], object], None]) -> None:
+    """Call `around(open_it, target)` as `torch.save` starts on a path or an open file."""
     writer = torch._C.PyTorchFileWriter
     original = writer.__init__
 
     def open_archive(self: Any, target: Any, *args: Any) -> None:
-        if isinstance(target, str):
-            around(lambda: original(self, target, *args), target)
-        else:
-            original(self, target, *args)
+        around(lambda: original(self, target, *args), target)
 
     patch(writer, "__init__", open_archive, reason="no audit event tells of this file")
 
