@@ -6,6 +6,8 @@ import os
 import signal
 import struct
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import NoReturn
 
 from rankwise.patching import patch
@@ -27,6 +29,19 @@ def replace_streams() -> None:
         file = io.FileIO(fd, "w", closefd=False)
         stream = io.TextIOWrapper(file, "utf-8", "backslashreplace", write_through=True)
         patch(sys, name, stream, reason="the inherited stream buffers, or is the parent's capture")
+
+
+@contextmanager
+def stdout_muted() -> Iterator[None]:
+    """Drop what is written to descriptor 1, as by C++."""
+    original = os.dup(1)
+    with open(os.devnull, "wb") as nothing:
+        os.dup2(nothing.fileno(), 1)
+    try:
+        yield
+    finally:
+        os.dup2(original, 1)
+        os.close(original)
 
 
 def dump_stack_on_death(fd: int, all_threads: bool) -> None:

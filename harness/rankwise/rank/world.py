@@ -9,6 +9,7 @@ import torch.distributed as dist
 
 from rankwise.rank.environment import draw_seed
 from rankwise.rank.messages import Placement
+from rankwise.rank.stdio import stdout_muted
 from rankwise.rank.store import NEVER
 from rankwise.support import relying_on
 
@@ -54,7 +55,8 @@ def join_group(placement: Placement, rank: int, store: dist.Store) -> None:
     if ":" in carriers and placement.layout.device == "sim":
         carriers += ",sim:gloo"
     # No `device_id`: NCCL would then need every rank for each new group, and have one queue.
-    dist.init_process_group(carriers, store=store, rank=rank, world_size=size, timeout=NEVER)
+    with stdout_muted():  # gloo, up to torch 2.10, announces its peers in the test's output
+        dist.init_process_group(carriers, store=store, rank=rank, world_size=size, timeout=NEVER)
 
 
 def seed_rank(seed: int, rank: int, device: torch.device) -> None:
