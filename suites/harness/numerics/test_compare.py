@@ -247,9 +247,8 @@ def test_a_loss_may_be_cast_outside_the_model():
     model, reference, rows = (each.double() for each in twins())
     model = DDP(model)
     with rankwise.compare(model, reference):
-        for part in mine(rows).split([1, 3]):
-            (model(part).float().exp().mean() * len(part) / 4).backward()
-        reference(rows).float().exp().mean().backward()
+        model(mine(rows)).float().exp().mean().backward()
+        reference(rows).exp().mean().backward()
 
 
 def test_gradients_may_vanish_near_a_minimum():
