@@ -48,7 +48,8 @@ def inject(
             "rankwise.inject() runs a test many times, and this one can run only once. Use it in a "
             "test marked @pytest.mark.ranks, a RankTestCase, rankwise.run or a script."
         )
-    _install()
+    if not injector.restarts:
+        _install()
     site = frames.line_at(frames.find_site(None)[0])
     block = Block(injector.blocks_made, site, kind, ranks is None or this.number in ranks, points)
     injector.announce(block)

@@ -10,6 +10,7 @@ from time import sleep, time  # by name, as tests replace them in `time`
 
 from rankwise.rank import frames
 from rankwise.rank.frames import Origin
+from rankwise.rank.lost_peers import lost_a_peer
 from rankwise.rank.messages import Message
 from rankwise.verdict.injected import Block, Cause, Fault, Injection, Raised, Struck, Target
 
@@ -70,6 +71,13 @@ class Injector:
         if self.injection and here == self.injection.target and block.selects(here.point):
             self._strike(block.fault, moment, path)
 
+    def expects(self, error: BaseException) -> bool:
+        """Whether an error is only the effect of this attempt's fault."""
+        if not (self.injection and self.injection.target):
+            return False
+        cause = cause_of(error, left_block=False)
+        return cause is Cause.INJECTED or (cause is not Cause.BUG and lost_a_peer(error))
+
     def note_failure(self, error: BaseException) -> None:
         if self.injection and self.injection.target:
             self._send(Raised(cause_of(error, left_block=error is self._escaped), time()))
@@ -91,7 +99,7 @@ def cause_of(error: BaseException, left_block: bool) -> Cause:
     related = list(_related(error))
     if any(map(_is_assertion, related)) or _is_slip(error):
         return Cause.BUG
-    if any(_MARK in frames.describe(each)[0] for each in related):
+    if any(map(_quotes_the_fault, related)):
         return Cause.INJECTED
     deliberate = isinstance(error, SystemExit) or _has_raise_statement(error)
     return Cause.GAVE_UP if left_block and deliberate else Cause.OTHER
@@ -109,6 +117,13 @@ def _related(error: BaseException) -> Iterator[BaseException]:
             members = getattr(each, "exceptions", ())
             waiting += [each.__cause__, each.__context__]
             waiting += members if isinstance(members, tuple) else ()
+
+
+def _quotes_the_fault(error: BaseException) -> bool:
+    try:
+        return _MARK in str(error)
+    except Exception:  # its `__str__` is the test's code
+        return False
 
 
 def _is_assertion(error: BaseException) -> bool:

@@ -137,6 +137,9 @@ class ItemRunner:
         """Returns whether the phase passed."""
         # Nothing is raised on, not even pytest.exit(): it is this rank's failure.
         call: pytest.CallInfo[None] = pytest.CallInfo.from_call(action, phase)
+        if call.excinfo and rank.injector.expects(call.excinfo.value):
+            # The job is dying. Any other style parses torch's source, which costs a whole test.
+            self._config.option.tbstyle = "native"
         report = item.ihook.pytest_runtest_makereport(item=item, call=call)
         failed_subtests = self._failed_subtests[rank.number]
         if phase == "call" and report.passed and failed_subtests:
