@@ -107,3 +107,11 @@ def test_a_crew_does_not_idle_on_gpus_or_past_the_limit_of_processes(pool, items
     pooled = kept(pool, items, layout)
     pool.move_on(items[1], Captured())
     assert pooled.crew.ended
+
+
+def test_a_fault_of_a_crew_that_made_way_is_reported_as_that_test_ends(pool, source, items):
+    source.script = FAILS_TO_TEAR_DOWN
+    kept(pool, items, wide={("", "server"): b"port 1"})
+    pool.take(TWO, items[1], {("", "server"): b"port 2"})
+    assert [fault.verdict.kind for fault in pool.move_on(items[2], Captured())] == ["error"]
+    assert pool.move_on(items[3], Captured()) == []

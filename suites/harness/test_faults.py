@@ -199,6 +199,12 @@ def test_a_skip_outranks_a_wait_on_the_store(fault, method):
     assert fault.session[name].outcome == "skipped"
 
 
+@pytest.mark.parametrize("wait", ["timed", "unchecked", "beside_a_thread"])
+def test_a_skip_outranks_a_wait_that_proves_no_deadlock(fault, wait):
+    name = f"test_skip_while_the_other_waits_unprovably[{wait}-{fault.backend}-2ranks]"
+    assert fault.session[name].outcome == "skipped"
+
+
 def test_a_rank_that_spins_in_the_body_fails_the_call_even_if_another_never_started(fault):
     result = fault("both_spin_at_once")
     assert (result.outcome, result.verdict[0]) == ("failed", "timeout")

@@ -72,6 +72,11 @@ def scattered_into_a_transpose():
     dist.scatter(output, None if rank else [torch.ones(2, 3)] * 3, 0)
 
 
+def exchanged_from_channels_last():
+    source = torch.ones(3, 3, 2, 2).to(memory_format=torch.channels_last)
+    dist.all_to_all_single(torch.ones(3, 3, 2, 2), source)
+
+
 def reduced_on_the_cpu_by_one_rank():
     dist.all_reduce(torch.ones(4, device="sim" if dist.get_rank() else "cpu"))
 
@@ -113,3 +118,16 @@ def test_strides_that_place_no_element_elsewhere_agree(rank):
             dist.all_reduce(tensor)
     assert alike.tolist() == [[0, 4, 8], [2, 6, 10]]
     assert str(recorded).endswith("all_reduce SUM float32[2,3]")
+
+
+def test_an_all_to_all_from_channels_last_into_plain_rows_is_a_mismatch():
+    with pytest.raises(rankwise.RankFailure, match="mismatch: gloo would give wrong values"):
+        rankwise.run(exchanged_from_channels_last, ranks=3)
+
+
+@pytest.mark.ranks(2, backend="gloo", only=True)
+def test_an_all_to_all_within_channels_last_is_right(rank):
+    whole = torch.arange(48.0).view(2, 2, 3, 2, 2)
+    source = whole[rank].to(memory_format=torch.channels_last)
+    dist.all_to_all_single(target := torch.empty_like(source), source)
+    assert torch.equal(target, whole[:, rank])

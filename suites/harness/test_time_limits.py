@@ -1,6 +1,7 @@
 """A wait that ends by itself is no deadlock, and `unchecked()` covers the rest."""
 
 import contextlib
+import threading
 import time
 from datetime import timedelta
 
@@ -57,6 +58,16 @@ def test_unchecked_calls_may_differ_or_stay_unmatched(rank):
             while time.monotonic() < deadline:
                 assert not work.is_completed()
             work.get_future()
+
+
+@pytest.mark.ranks(2, backend="gloo", only=True)
+def test_a_timeout_that_is_set_later_and_handled_beside_a_thread(rank):
+    threading.Thread(target=threading.Event().wait, daemon=True).start()
+    group = dist.new_group()
+    dist.distributed_c10d._set_pg_timeout(LIMIT, group)
+    if rank == 0:
+        with pytest.raises(RuntimeError, match=r"(?i)timed out"):
+            dist.all_reduce(torch.ones(1), group=group)
 
 
 def failure(program, backend, **options):

@@ -23,7 +23,7 @@ _tensor_chain: Chain[[Sequence[torch.Tensor], Callable[[], object]], object] = C
 
 
 def add_hook(owner: type, name: str, stage: Stage, hook: Method) -> None:
-    """Pass Python's calls to a method of `Work`, `Future` or `Store` through `hook`.
+    """Pass Python's calls to a method of one of torch's classes, such as `Work`, through `hook`.
 
     It takes `proceed`, the object, and the method's arguments. C++ does not pass it.
     """

@@ -50,7 +50,7 @@ def install() -> None:
 def _identify(backend: object, store: dist.Store, size: int) -> Followed | None:
     keys = [f"rankwise/{rank}" for rank in range(size)]
     # Connecting lazily, it has not waited. A member that is none of our ranks sets no key.
-    if "TORCH_GLOO_LAZY_INIT" in os.environ or not store.check(keys):
+    if "TORCH_GLOO_LAZY_INIT" in os.environ or not _has_keys(store, keys):
         return None
     introductions = [store.get(key).decode().split() for key in keys]
     members = [int(number) for number, _ in introductions]
@@ -59,3 +59,10 @@ def _identify(backend: object, store: dist.Store, size: int) -> Followed | None:
     group = Group("bare/" + ".".join(introductions[0]), compact(members))
     timeout: timedelta = torch_internals.timeout_of(backend)
     return Followed.with_timeout(group, timeout)
+
+
+def _has_keys(store: dist.Store, keys: list[str]) -> bool:
+    try:
+        return store.check(keys)
+    except RuntimeError:  # a store that is written in Python need not have this method
+        return False

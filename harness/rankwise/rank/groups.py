@@ -67,6 +67,13 @@ class Groups:
         """Remember what a process group, or a backend that the test built, is known as."""
         self._known[carrier] = followed
 
+    def note_timeout(self, carrier: object, timeout: timedelta) -> None:
+        """A new timeout holds for a group and for its backend alike."""
+        followed = self.find(carrier)
+        for each, known in list(self._known.items()):
+            if followed and known and known.group == followed.group:
+                self._known[each] = Followed.with_timeout(known.group, timeout)
+
     def find(self, carrier: object) -> Followed | None:
         if carrier not in self._known:
             self._known[carrier] = self._identify(carrier)

@@ -77,6 +77,7 @@ class Observer:
         self.launching: set[int] = set()  # the threads that are handing a call to the backend
         self.groups = Groups(rank, size, on_renumbering=self._stop_checking)
         self._rank, self._write = rank, write
+        self.unchecked_blocks = 0  # how many the rank is in; a wider fixture's outlasts a test
         self.begin(trace=False)
 
     def begin(self, trace: bool) -> None:
@@ -93,7 +94,7 @@ class Observer:
         self.timed_waits: set[int] = set()  # tickets
         self.callbacks: dict[object, int] = {}  # the ticket of each that has yet to run
         self.store_waits: set[int] = set()  # the threads that wait for a key, with no short limit
-        self.unchecked_blocks = 0  # how many `rankwise.unchecked()` blocks the rank is in
+        self._may_have_broken_a_group = False  # gloo closes its connections when a call fails
         self.recorders.clear()
 
     def enter(
@@ -120,6 +121,7 @@ class Observer:
         scrutiny = Scrutiny.TIMED if timed else Scrutiny.FULL
         if self.unchecked_blocks or blameless:
             scrutiny = Scrutiny.NONE
+            self._may_have_broken_a_group = True
         entered, message = _entered(group, fields, site, stream, scrutiny, queue)
         if self.locator is not None:
             entered = entered._replace(provenance=self.locator.trace_back(caller))
@@ -161,6 +163,7 @@ class Observer:
 
     def give_up(self, tickets: tuple[int, ...]) -> None:
         for ticket in tickets:
+            self._may_have_broken_a_group = True
             self._write(encode(GaveUp(ticket)))
 
     def fence(self, ticket: int, stream: int) -> None:
@@ -242,9 +245,9 @@ class Observer:
     @property
     def left_work(self) -> bool:
         """Whether the next test could meet something of this one's."""
-        return bool(
-            self._unwaited or self._waits or self.groups.renumbered or self.groups.has_hashed_names
-        )
+        if self._unwaited or self._waits or self._may_have_broken_a_group:
+            return True
+        return self.groups.renumbered or self.groups.has_hashed_names
 
     def _record(self, entered: Entered) -> None:
         for recorder in self.recorders:

@@ -150,7 +150,7 @@ class RankProcess:
             background=frames.stack_in(background),
             undecided=rank.observer.undecided,
             callbacks=() if rank.parked else tuple(rank.observer.callbacks.values()),
-            on_store=main in rank.observer.store_waits and not background,
+            on_store=main in rank.observer.store_waits,
         )
 
     def run_rank(self, rank: Rank, job: Job) -> None:

@@ -3,13 +3,14 @@
 import functools
 import threading
 import warnings
+from datetime import timedelta
 
 import torch
 import torch.distributed as dist
 
-from rankwise.dispatch import calls, groups, own
+from rankwise.dispatch import calls, groups, own, waits
 from rankwise.dispatch.hooks import Stage
-from rankwise.rank import bare_groups, context, frames, nccl_calls
+from rankwise.rank import bare_groups, context, frames, nccl_calls, torch_internals
 from rankwise.rank.groups import Followed, Groups
 from rankwise.verdict.operation import UNOBSERVED, Operation
 from rankwise.verdict.signature import Group
@@ -25,6 +26,8 @@ def install() -> None:
     calls.add_hook(Stage.REPORT, report_call)
     groups.add_hook(Stage.REPORT, report_group)
     bare_groups.install()
+    for owner, name in torch_internals.timeout_setters():
+        waits.add_hook(owner, name, Stage.REPORT, _follow_timeout)
 
 
 def follow_groups() -> list[str]:
@@ -95,6 +98,12 @@ def report_group(proceed: groups.Proceed, request: groups.GroupRequest) -> group
     except BaseException:
         observer.withdraw(ticket)
         raise
+
+
+def _follow_timeout(proceed: waits.Method, carrier: object, timeout: timedelta) -> None:
+    proceed(carrier, timeout)
+    if context.running is not None and isinstance(timeout, timedelta):
+        context.running.observer.groups.note_timeout(carrier, timeout)
 
 
 def _name(known: Groups, request: groups.GroupRequest) -> Group | None:

@@ -123,6 +123,13 @@ def keeps_work_in_cpp(caller: FrameType | None) -> bool:
     return caller.f_code.co_name in (RUNS_BACKWARD, *WAIT_IN_CPP)
 
 
+def timeout_setters() -> list[tuple[type, str]]:
+    """Return each class and method by which this torch lets a group's timeout be changed."""
+    owners = (dist.ProcessGroup, dist.ProcessGroupGloo)
+    names = ("set_timeout", "_set_default_timeout")
+    return [(owner, name) for owner in owners for name in names if hasattr(owner, name)]
+
+
 def timeout_of(backend: Any) -> timedelta:
     timeout: timedelta = backend.options._timeout
     return timeout

@@ -22,6 +22,15 @@ def find_abandoned(
     return abandoned
 
 
+def is_any_counted_on(ranks: Sequence[Progress], ledger: Ledger) -> bool:
+    """Of ranks that have all finished: whether some unmatched call may yet prove to be in vain."""
+    for rank, progress in enumerate(ranks):
+        for meeting in ledger.pending(rank).values():
+            if progress.status is None or _is_in_vain(progress, meeting.arrivals[rank]):
+                return True
+    return False
+
+
 def _is_in_vain(progress: Progress, arrival: Arrival) -> bool:
     """Whether the rank counts on this call. One that it lets time out is the test's business."""
     status, ticket = progress.status, arrival.ticket

@@ -133,7 +133,7 @@ class Status(NamedTuple):
     background: Stack = ()  # of another thread that is at work
     undecided: frozenset[int] = frozenset()  # tickets that it may yet wait for with a time limit
     callbacks: tuple[int, ...] = ()  # tickets whose end runs code of the test's, on any thread
-    on_store: bool = False  # it is busy only with waiting for a key, with no short limit
+    on_store: bool = False  # its main thread waits for a key, with no short limit
 
 
 class Stalled(NamedTuple):

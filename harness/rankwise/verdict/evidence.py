@@ -23,6 +23,7 @@ from rankwise.verdict.events import (
     Unobservable,
     Withdrawn,
 )
+from rankwise.verdict.excuses import all_wait_for_held
 from rankwise.verdict.ledger import Ledger
 from rankwise.verdict.meeting import Arrival, Meeting, Need
 from rankwise.verdict.paths import is_only_crossed
@@ -102,14 +103,9 @@ class Evidence:
         """Whether none of these ranks has anything more to show."""
         return self.stalled or all(self._is_settled(rank, standstill) for rank in ranks)
 
-    @property
-    def rest_wait_on_store(self) -> bool:
-        """Whether each rank that is not parked waits, and some of them for a key in a store."""
-        statuses = [progress.status for progress in self.ranks if not progress.parked]
-        waiting = all(
-            each and (each.on_store or (each.waits and not each.busy)) for each in statuses
-        )
-        return waiting and any(each and each.on_store for each in statuses)
+    def all_wait_for_held(self, surely: bool) -> bool:
+        troubled = bool(self.outcomes - {"passed"})  # which is quicker to ask than every rank
+        return troubled and all_wait_for_held(self.ranks, self.ledger, surely)
 
     @property
     def waits_unchecked(self) -> bool:

@@ -7,6 +7,7 @@ the other ranks may take to react before asking it to rule without them.
 from enum import Enum
 
 from rankwise.verdict import verdicts
+from rankwise.verdict.abandoned import is_any_counted_on
 from rankwise.verdict.events import Event
 from rankwise.verdict.evidence import Evidence
 from rankwise.verdict.stuck import Standstill, find_standstill
@@ -21,7 +22,7 @@ class Trouble(Enum):
     CRASH = "crash"
     ERROR = "error"
     DEADLOCK = "deadlock"
-    SKIP = "skip"  # and the others wait on a store, where nothing can be proved
+    SKIP = "skip"  # and the others seem to wait for that rank
 
 
 class Clear:
@@ -54,8 +55,7 @@ class Judge:
             return Trouble.ERROR
         if self._deadlocked:
             return Trouble.DEADLOCK
-        held = evidence.outcomes - {"passed"} and any(each.holding for each in evidence.ranks)
-        return Trouble.SKIP if held and evidence.rest_wait_on_store else None
+        return Trouble.SKIP if evidence.all_wait_for_held(surely=False) else None
 
     @property
     def doubtful(self) -> bool:
@@ -90,7 +90,8 @@ class Judge:
         trouble = self.trouble
         if trouble in (None, Trouble.DEADLOCK, Trouble.SKIP):
             if any(progress.holding for progress in evidence.ranks):
-                over = settled or (impatient and trouble is Trouble.SKIP)
+                excused = impatient or evidence.all_wait_for_held(surely=True)
+                over = settled or (excused and trouble is Trouble.SKIP)
                 return self._rule_on_skip(standstill) if over else None
             return self._rule_on_waits(standstill, settled or impatient)
         if not (settled or impatient):
@@ -134,7 +135,8 @@ class Judge:
         if evidence.all_finished:
             # With calls unmatched, only the statuses show that no thread is left to match them.
             all_still = len(standstill.still) == len(evidence.ranks)
-            return None if evidence.checked and evidence.ledger and not all_still else Clear()
+            counted_on = evidence.checked and is_any_counted_on(evidence.ranks, evidence.ledger)
+            return None if counted_on and not all_still else Clear()
         if evidence.stalled:
             proved = evidence.checked and not evidence.waits_unchecked
             return verdicts.stall(evidence.ranks, "deadlock" if proved else "timeout")

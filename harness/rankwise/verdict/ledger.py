@@ -1,5 +1,6 @@
 """Matches the ranks' calls with each other. It keeps only the unmatched ones."""
 
+from collections import Counter
 from typing import NamedTuple
 
 from rankwise.verdict.events import Entered, Phase, Queue
@@ -29,6 +30,7 @@ class Ledger:
         self._tickets = [0] * size
         self._latest: list[Meeting | None] = [None] * size
         self._positions: list[dict[Group, int]] = [{} for _ in range(size)]
+        self._barriers: Counter[tuple[int, Group]] = Counter()  # by rank and group
         self._collectives: dict[tuple[Group, int], Meeting] = {}
         self._mailboxes: dict[_Address, Mailbox] = {}
         self._makings: dict[str, Meeting] = {}  # by the group's name
@@ -42,9 +44,11 @@ class Ledger:
         ticket = self._tickets[rank]
         self._tickets[rank] += 1
         if entered.signature.op in ("send", "recv"):
-            after = self._positions[rank].get(entered.group, 0)
+            after = self._barriers[rank, entered.group]
             meeting = self._post(Arrival(rank, ticket, phase, entered, after))
         else:
+            if entered.signature.op == "barrier":
+                self._barriers[rank, entered.group] += 1
             meeting = self._arrive(Arrival(rank, ticket, phase, entered))
         self._latest[rank] = meeting
         return meeting

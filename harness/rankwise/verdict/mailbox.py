@@ -92,7 +92,7 @@ class Mailbox:
         """The oldest, unless it was from any source and a named one overtook it.
 
         Of two receives that are both pending when a send comes, gloo serves the one that names the
-        sender. A collective between the two ranks' calls shows which came first. Without one,
+        sender. A barrier between the two ranks' calls shows which came first. Without one,
         either may have happened, and the ranks get the benefit of the doubt.
         """
         oldest = receives[0]

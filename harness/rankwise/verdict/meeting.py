@@ -18,7 +18,7 @@ class Arrival(NamedTuple):
     ticket: int
     phase: Phase
     entered: Entered
-    after: int = 0  # of a message: how many collectives of its group the rank had entered
+    after: int = 0  # of a message: how many barriers of its group the rank had entered
 
     @property
     def signature(self) -> Signature:

@@ -12,6 +12,7 @@ Order = tuple[tuple[int, int], ...]
 _SHARE_ONE_ORDER = (
     "all_reduce",
     "broadcast",
+    "all_to_all_single",
     "reduce",
     "reduce_scatter_tensor",
     "reduce_scatter_tensor_coalesced",
@@ -36,6 +37,12 @@ class Outline(NamedTuple):
         dims = [dim for dim, size in enumerate(self.shape) if size > 1 and strides[dim]]
         by_stride = sorted(dims, key=strides.__getitem__, reverse=True)
         return () if by_stride == dims else tuple((dim, self.shape[dim]) for dim in by_stride)
+
+    @property
+    def row_order(self) -> Order:
+        """The order within one row, which does not depend on how many there are."""
+        strides = None if self.strides is None else self.strides[1:]
+        return self._replace(shape=self.shape[1:], strides=strides).order
 
     @property
     def has_gaps(self) -> bool:
@@ -77,6 +84,8 @@ def memory_of(op: Op, inputs: Sequence[Outline], outputs: Sequence[Outline], siz
         return Memory()
     misread = _misread(op, inputs, outputs, size)
     orders = tuple(each.order for each in inputs) if any(each.order for each in inputs) else ()
+    if op == "all_to_all_single":
+        orders = (inputs[0].row_order,) if inputs[0].row_order else ()
     odd = misread or next((each for each in tensors if each.order), None)
     return Memory(
         device=tensors[0].device,
@@ -107,7 +116,7 @@ def _misread(
     """A tensor that gloo takes, and whose neighbours in memory it then reads or overwrites."""
     exposed: Sequence[Outline] = ()
     if op == "all_to_all_single":
-        return next((each for each in outputs if each.order or each.has_gaps), None)
+        return _misread_rows(inputs[0], outputs[0])
     if op == "scatter":
         exposed = [*inputs, *outputs]
     elif op in ("all_reduce", "broadcast", "reduce") and size > 1:
@@ -116,3 +125,14 @@ def _misread(
         exposed = outputs
     # gloo copies a CUDA tensor to the host first, and NCCL refuses one with gaps by itself.
     return next((each for each in exposed if each.has_gaps and each.device != "cuda"), None)
+
+
+def _misread_rows(source: Outline, target: Outline) -> Outline | None:
+    """An all-to-all cuts memory into rows, and copies those as they lie."""
+    for each in (target, source):
+        rows_are_apart = each.order and each.shape[0] > 1 and each.order[0][0] != 0
+        if each.has_gaps or rows_are_apart:
+            return each
+    if source.row_order == target.row_order or 0 in (*source.shape, *target.shape):
+        return None
+    return source if source.row_order else target

@@ -10,6 +10,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
+import rankwise
 from rankwise.backends import GLOO
 from rankwise.dispatch.calls import Call
 from rankwise.dispatch.groups import GroupRequest
@@ -198,3 +199,16 @@ def test_a_process_that_is_no_rank_reports_nothing(one, world):
     context.running = None
     assert one.wait(one.call(world, ALL_REDUCE)) is None
     assert one.sent == []
+
+
+def test_a_wait_that_raised_leaves_the_ranks_unfit_for_another_test(one, world):
+    with pytest.raises(ZeroDivisionError):
+        one.tracker.wait(lambda work: 1 / 0, one.call(world, ALL_REDUCE))
+    assert one.observer.left_work
+
+
+def test_an_unchecked_block_of_a_wider_fixture_outlasts_a_test(one):
+    with rankwise.unchecked():
+        one.observer.begin(trace=False)
+        assert not one.observer.checking
+    assert one.observer.checking

@@ -1,5 +1,6 @@
 """Programs that are wrong, each in one way."""
 
+import contextlib
 import ctypes
 import logging
 import multiprocessing
@@ -8,12 +9,15 @@ import signal
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from datetime import timedelta
 
 import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed._functional_collectives as functional
 from torch.nn.parallel import DistributedDataParallel
+
+import rankwise
 
 pytestmark = pytest.mark.ranks(2)
 
@@ -316,6 +320,16 @@ def test_skip_while_the_other_waits_on_the_store(rank, method):
         pytest.skip("no data")
     store = dist.distributed_c10d._get_default_store()
     store.get("data") if method == "get" else store.wait(["data"])
+
+
+@pytest.mark.parametrize("wait", ["timed", "unchecked", "beside_a_thread"])
+def test_skip_while_the_other_waits_unprovably(rank, wait):
+    if wait == "beside_a_thread":
+        threading.Thread(target=threading.Event().wait, daemon=True).start()
+    if rank == 0:
+        pytest.skip("no data")
+    with rankwise.unchecked() if wait == "unchecked" else contextlib.nullcontext():
+        dist.monitored_barrier(timeout=timedelta(minutes=20) if wait == "timed" else None)
 
 
 @pytest.mark.ranks(2, timeout=1)

@@ -44,11 +44,12 @@ class CrewPool:
     def __init__(self, source: Source, options: Options) -> None:
         self._source, self._options = source, options
         self._idle: dict[Layout, PooledCrew] = {}
+        self._unreported: list[IdleFault] = []
 
     def take(self, layout: Layout, item: pytest.Item, wide: dict[once.Key, bytes]) -> PooledCrew:
         pooled = self._idle.pop(layout, None)
         if pooled and not _can_serve(pooled, wide):
-            self.dismiss(pooled, Captured())
+            self._make_way(pooled)
             pooled = None
         if pooled is None:
             pooled = PooledCrew(self._source.start_crew(layout, item))
@@ -58,7 +59,7 @@ class CrewPool:
     def take_fresh(self, layout: Layout, item: pytest.Item) -> PooledCrew:
         """New ranks, for one attempt alone. An idle crew stays, unless they need its GPUs."""
         if uses_gpus(layout) and layout in self._idle:
-            self.dismiss(self._idle.pop(layout), Captured())
+            self._make_way(self._idle.pop(layout))
         return PooledCrew(self._source.start_crew(layout, item))
 
     def keep(self, pooled: PooledCrew, item: pytest.Item, nextitem: pytest.Item | None) -> None:
@@ -75,7 +76,7 @@ class CrewPool:
 
     def move_on(self, nextitem: pytest.Item | None, output: Output) -> list[IdleFault]:
         """End the scopes that the next item is not in, on every idle crew."""
-        faults = []
+        faults, self._unreported = self._unreported, []
         for layout, pooled in list(self._idle.items()):
             scopes = _shared_scopes(pooled.scopes, nextitem)
             if self._must_go(layout, scopes, nextitem):
@@ -93,6 +94,12 @@ class CrewPool:
         while self._idle:
             _, pooled = self._idle.popitem()
             pooled.crew.end()
+
+    def _make_way(self, pooled: PooledCrew) -> None:
+        """Dismiss an idle crew as a test starts. Any fault in that is reported as the test ends."""
+        verdict = self.dismiss(pooled, Captured())
+        if verdict:
+            self._unreported.append(IdleFault(pooled.crew.layout, verdict))
 
     def _must_go(self, layout: Layout, scopes: list[object], nextitem: pytest.Item | None) -> bool:
         if nextitem is None:
