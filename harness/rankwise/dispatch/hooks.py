@@ -20,7 +20,6 @@ class Stage(IntEnum):
     CHECK = auto()  # a simulated backend refuses bad arguments
     REPORT = auto()  # the supervisor is told
     FOLLOW = auto()  # the waits for the call are tracked
-    TRANSLATE = auto()  # the call is restated for the backend that will carry it
     SIMULATE = auto()  # a thread group carries it, and torch's backend is never reached
     LOWER = auto()  # gloo is given host views of a simulated device's tensors
 

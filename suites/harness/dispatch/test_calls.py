@@ -131,7 +131,7 @@ def test_other_arguments_are_given_by_name(group):
 
 def kernel_with(hook, operator):
     chain = Chain(lambda call: call.launch())
-    chain.add(Stage.TRANSLATE, hook)
+    chain.add(Stage.FOLLOW, hook)
     return calls.kernel_for(operator, chain)
 
 

@@ -20,7 +20,7 @@ def test_hooks_run_by_stage_and_then_oldest_first():
 
 def test_a_hook_may_pass_other_arguments_or_answer_itself():
     chain = Chain(str.upper)
-    chain.add(Stage.TRANSLATE, lambda proceed, text: proceed(text * 2))
+    chain.add(Stage.FOLLOW, lambda proceed, text: proceed(text * 2))
     chain.add(Stage.SIMULATE, lambda proceed, text: "simulated" if text == "ss" else proceed(text))
     assert (chain.run("x"), chain.run("s")) == ("XX", "simulated")
 
