@@ -49,6 +49,9 @@ class RankOne:
         self.observer = Observer(1, 4, lambda data: self.sent.append(pickle.loads(data[8:])))
         self.tracker = waiting.WaitTracker()
 
+    def send(self, message):
+        self.sent.append(message)
+
     def make_group(self, members=(), rank=1, size=4, backend="gloo"):
         request = GroupRequest(size, rank, members, backend, None, f"of {members}", {})
         made = dist.ProcessGroup(rank, size), None
@@ -73,7 +76,7 @@ class RankOne:
 def one(monkeypatch):
     one = RankOne()
     layout = Layout(4, GLOO, "cpu")
-    monkeypatch.setattr(context, "running", context.Rank(1, layout, None, one.observer, None, None))
+    monkeypatch.setattr(context, "running", context.Rank(1, layout, None, one.observer, None, one))
     return one
 
 
