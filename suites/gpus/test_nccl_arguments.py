@@ -6,9 +6,10 @@ import torch.distributed as dist
 from torch.distributed import ReduceOp
 
 from rankwise.devices.gpus import are_virtual
+from suites.gpus.backends import NCCL
 
 pytestmark = [
-    pytest.mark.ranks(2, backend="nccl-only"),
+    pytest.mark.ranks(2, backend=NCCL),
     pytest.mark.filterwarnings("ignore:.*is deprecated"),
 ]
 
@@ -31,11 +32,14 @@ def check(actual, expected):
     torch.testing.assert_close(actual.cpu(), expected)
 
 
-def test_the_group_is_nccl_alone():
+def test_a_group_of_nccl_alone():
+    group = dist.new_group(backend="nccl")
     assert dist.is_nccl_available()
-    assert dist.get_backend() == "nccl"
+    assert dist.get_backend(group) == "nccl"
     with pytest.raises(RuntimeError, match="No backend type associated with device type cpu"):
-        dist.all_reduce(torch.ones(2))
+        dist.all_reduce(torch.ones(2), group=group)
+    with pytest.raises(ValueError, match="GLOO"):
+        dist.monitored_barrier(group)
 
 
 def test_refusals(world_size):
@@ -75,7 +79,6 @@ def test_refusals(world_size):
             "coalesced",
             lambda: group.allgather_coalesced([[t] for t in each(2)], [zeros(2)]),
         ),
-        (ValueError, "GLOO", dist.monitored_barrier),
         (RuntimeError, "one tensor only", lambda: group.allreduce([zeros(2), zeros(2)])),
         (TypeError, "identical type", lambda: group.allreduce_coalesced([whole, whole.half()])),
     ]
@@ -107,7 +110,7 @@ def test_what_nccl_would_get_wrong_is_refused(rank, world_size):
             call()
 
 
-@pytest.mark.ranks(2, backend="nccl-only", only=True)
+@pytest.mark.ranks(2, backend=NCCL, only=True)
 def test_float8_is_reduced_only_from_sm90_on():
     tensor = torch.ones(16, device="cuda").to(torch.float8_e4m3fn)
     if torch.cuda.get_device_capability() < (9, 0):
@@ -126,7 +129,7 @@ def test_every_dtype_travels(rank, world_size):
         assert tensor.tolist() == data(world_size - 1, 5, dtype=dtype).tolist()
 
 
-@pytest.mark.ranks(1, 3, backend="nccl-only")
+@pytest.mark.ranks(1, 3, backend=NCCL)
 def test_reductions(rank, world_size):
     values = torch.stack([data(each, 5) for each in range(world_size)])
     rows = [
@@ -150,7 +153,7 @@ def test_reductions(rank, world_size):
         check(tensor, expected.to(dtype))
 
 
-@pytest.mark.ranks(1, 3, backend="nccl-only")
+@pytest.mark.ranks(1, 3, backend=NCCL)
 def test_rooted_calls(rank, world_size):
     root, everyone = world_size - 1, range(world_size)
     tensor = data(rank, 2, 3).cuda()
@@ -168,7 +171,7 @@ def test_channels_last_is_contiguous(rank, world_size):
     check(tensor, total(world_size, 2, 3, 4, 5))
 
 
-@pytest.mark.ranks(2, backend="nccl-only", only=True)
+@pytest.mark.ranks(2, backend=NCCL, only=True)
 def test_a_transposed_message_travels_as_it_lies(rank):
     if rank == 0:
         dist.send(data(0, 2, 3).cuda().T, 1)
@@ -201,7 +204,7 @@ def test_shapes_do_not_matter(rank, world_size):
     check(tensor.flatten(), total(world_size, 6))
 
 
-@pytest.mark.ranks(3, backend="nccl-only")
+@pytest.mark.ranks(3, backend=NCCL)
 def test_lists_may_be_uneven(rank, world_size):
     everyone = range(world_size)
     gathered = [zeros(each) for each in everyone]
@@ -232,14 +235,14 @@ def test_a_large_tensor(rank, world_size):
     assert tensor.cpu().equal(total(world_size, 3_000_000))
 
 
-@pytest.mark.ranks(2, backend="nccl-only", init=False, only=True)
+@pytest.mark.ranks(2, backend=NCCL, init=False, only=True)
 def test_two_ranks_on_one_gpu_are_refused():
     dist.init_process_group("nccl")
     with pytest.raises(dist.DistBackendError, match="Duplicate GPU"):
         dist.all_reduce(zeros(2))
 
 
-@pytest.mark.ranks(2, backend="nccl-only", init=False, only=True)
+@pytest.mark.ranks(2, backend=NCCL, init=False, only=True)
 def test_a_bound_group_refuses_another_gpu(rank):
     dist.init_process_group("nccl", device_id=torch.device("cuda", rank))
     with pytest.raises(dist.DistBackendError, match="constrained to"):

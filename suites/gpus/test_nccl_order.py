@@ -14,6 +14,7 @@ from torch.distributed.device_mesh import init_device_mesh
 
 import rankwise
 from rankwise.devices import virtual
+from suites.gpus.backends import NCCL
 
 only_virtual = pytest.mark.skipif(not virtual.installed(), reason="only virtual GPUs see this")
 
@@ -211,7 +212,7 @@ def test_a_deadlock_is_real(backend):
     run(with_a_short_timeout, backend=backend)
 
 
-nccl = pytest.mark.ranks(2, backend="nccl-only", only=True)
+nccl = pytest.mark.ranks(2, backend=NCCL, only=True)
 
 
 @nccl
@@ -282,7 +283,7 @@ def test_only_members_make_a_group_with_local_synchronization(rank):
         dist.all_reduce(full(1), group=dist.new_group([0], use_local_synchronization=True))
 
 
-@pytest.mark.ranks(4, backend="nccl-only", init=False, only=True)
+@pytest.mark.ranks(4, backend=NCCL, init=False, only=True)
 def test_a_mesh_of_a_bound_group():
     rank = start(bound=True)
     mesh = init_device_mesh("cuda", (2, 2))

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 
-from rankwise.plugin import options
+from rankwise.plugin import options, virtual_gpus
 
 ROOT = Path(__file__).parents[2]
 PROFILES = {
@@ -20,6 +20,7 @@ PROFILES = {
     "threads": {"backends": ("threads",), "sizes": None},
     "sweep": {"backends": ("gloo", "threads"), "sizes": (1, 2, 3, 4, 5, 6, 7, 8), "schedules": 20},
     "gpu": {"backends": ("nccl", "gloo"), "device": "cuda", "require_devices": True},
+    "virtual": {"backends": ("nccl",), "virtual_gpus": 8},
 }
 VERSIONS = [f"{end}-{of}" for end in ("oldest", "newest") for of in ("pytest", "torch", "python")]
 WORKFLOWS = {path.stem: path.read_text() for path in (ROOT / ".github/workflows").glob("*.yml")}
@@ -35,6 +36,7 @@ def tox(tmp_path_factory):
         "harness",
         "torchrec",
         "ecosystem",
+        "conformance",
         "soak",
         "tensor-ops",
         "reproduce",
@@ -71,7 +73,8 @@ def test_every_profile_is_an_argument_file():
 
 
 @pytest.mark.parametrize("profile", PROFILES)
-def test_a_profile_sets_what_its_name_says(pytester, profile):
+def test_a_profile_sets_what_its_name_says(pytester, profile, monkeypatch):
+    monkeypatch.setattr(virtual_gpus, "install", lambda number: None)  # they would stay for good
     chosen = options.read(pytester.parseconfig(f"@{ROOT}/configs/{profile}.args"))
     settings = {name: getattr(chosen, name) for name in PROFILES[profile]}
     settings["backends"] = tuple(backend.name for backend in chosen.backends)
@@ -128,11 +131,13 @@ def test_the_oldest_and_the_newest_of_each_have_a_job_and_a_python(tox, labels):
 def test_pull_requests_run_every_suite_and_1_2_and_4_ranks(tox, labels):
     jobs = labels["pull-request"]
     assert {f"{backend}-{size}" for backend in ("gloo", "threads") for size in (1, 2, 4)} <= jobs
-    assert {"lint", "type", "harness"} <= jobs
+    assert {"lint", "type", "harness", "virtual"} <= jobs
     words = {word for job in jobs for command in commands_of(tox[job]) for word in command}
     # The harness job collects by default, so a new suite runs there.
     left_out = {word.removeprefix("--ignore=") for word in words if word.startswith("--ignore=")}
-    assert left_out | {"suites/torchrec"} == {word for word in words if word.startswith("suites/")}
+    assert left_out | {"suites/torchrec", "suites/gpus"} == {
+        word for word in words if word.startswith("suites/")
+    }
 
 
 def test_the_workflows_take_their_jobs_from_the_labels_of_tox(tox, labels):

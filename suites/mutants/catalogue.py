@@ -7,6 +7,8 @@ FAILS_AT   the rank counts, from 1 to 4, at which that case must fail; at the ot
 KINDS      the verdicts that those failures may have
 CAUGHT_BY  texts, one of which each failure's report holds: the assertions meant to catch it
 apply      a function of a `pytest.MonkeyPatch`, called once in the pytest process
+
+One that only some ranks can show also has BACKENDS, and the OPTIONS that they need.
 """
 
 import importlib

@@ -25,7 +25,8 @@ def run_mutated(folder, name, tests, backends, sizes):
     layouts = [f"--ranks={','.join(map(str, sizes))}", f"--rank-backend={','.join(backends)}"]
     # Compiling takes each fresh rank seconds, and the eager casts catch the same bug.
     quick = ["--rank-reuse", "--tb=native", "-p", "no:cacheprovider", "-k", "not compiled"]
-    session = run_pytest(folder, *tests, f"--mutant={name}", *layouts, *quick)
+    own = [f"--mutant={name}", *getattr(mutant, "OPTIONS", ())]
+    session = run_pytest(folder, *tests, *own, *layouts, *quick)
     for result in failures(session).values():
         assert result.outcome == "failed", result.text
         assert result.verdict[0] in mutant.KINDS, result.text
@@ -47,18 +48,18 @@ def form_of(test):
 def test_the_case_catches_the_mutant(name, tmp_path):
     mutant = catalogue.load(name)
     case = str(ROOT / "suites" / "regressions" / mutant.CASE)
-    tests = [case]
+    tests, backends = [case], getattr(mutant, "BACKENDS", BACKENDS)
     if not os.environ.get("RANKWISE_SOAK"):
-        whole = run_mutated(tmp_path, name, tests, ["threads"], [min(mutant.FAILS_AT)])
+        whole = run_mutated(tmp_path, name, tests, backends[-1:], [min(mutant.FAILS_AT)])
         assert failures(whole), whole.output
         stems = {form_of(test): LAYOUT.sub("", test) for test in reversed(failures(whole))}
         assert stems.keys() == set(map(form_of, whole.results)), whole.output
         tests = [
             f"{case}::{stem}{backend}-{size}ranks]"
-            for stem, backend, size in itertools.product(stems.values(), BACKENDS, SIZES)
+            for stem, backend, size in itertools.product(stems.values(), backends, SIZES)
         ]
-    session = run_mutated(tmp_path, name, tests, BACKENDS, SIZES)
-    kinds = list(itertools.product(BACKENDS, set(map(form_of, session.results))))
+    session = run_mutated(tmp_path, name, tests, backends, SIZES)
+    kinds = list(itertools.product(backends, set(map(form_of, session.results))))
     failing = {kind: set() for kind in kinds}
     for test in failures(session):
         backend, size = LAYOUT.search(test).groups()

@@ -4,11 +4,13 @@ A short-lived process asks the driver. NVML could answer in place, but it ignore
 CUDA_VISIBLE_DEVICES and numbers GPUs its own way, so a lease could name the wrong one.
 """
 
+import ctypes
 import functools
 import os
 import subprocess
 import sys
 import warnings
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -41,6 +43,24 @@ def visible_gpus() -> list[Gpu]:
         return []
     names = _ask_driver(tuple(os.environ.get(setting) for setting in _SETTINGS))
     return [Gpu(index, name) for index, name in enumerate(names)]
+
+
+def confining_to(gpus: Sequence[Gpu]) -> dict[str, str]:
+    """The environment in which a process sees these GPUs alone, as cuda:0 and onwards."""
+    if not gpus:
+        return {}
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    names = [visible.split(",")[gpu.index].strip() if visible else str(gpu.index) for gpu in gpus]
+    return {"CUDA_VISIBLE_DEVICES": ",".join(names)}
+
+
+def driver_has_started() -> bool:
+    """Whether this process has started CUDA. A `backward()` does, and torch never says so."""
+    try:
+        driver = ctypes.CDLL("libcuda.so.1", mode=os.RTLD_NOLOAD)
+    except OSError:
+        return False
+    return bool(driver.cuDeviceGetCount(ctypes.pointer(ctypes.c_int())) == 0)
 
 
 @functools.cache

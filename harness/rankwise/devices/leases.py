@@ -2,7 +2,8 @@
 
 Each GPU has two locks. A request first takes the *queue* lock of every GPU that it could use, in
 order of name, and keeps them while it collects *use* locks. So only one request at a time collects
-from any GPU, which rules out deadlock, and later requests cannot slip past a big one.
+from any GPU, which rules out deadlock, and later requests cannot slip past a big one. A shared
+lease also takes one of a few *place* locks, so that many workers cannot exhaust a GPU's memory.
 
 Runs of different versions meet in these files, so their names and meaning must not change.
 """
@@ -20,9 +21,12 @@ from rankwise.devices.gpus import Gpu
 # Not TMPDIR, which differs between users and between jobs.
 DEFAULT_DIRECTORY = Path("/tmp/rankwise-gpu-leases")
 
-# The endings of the two lock files.
+# The endings of the lock files.
 _QUEUE = "turn"
 _USE = "use"
+_PLACE = "place"
+
+MOST_SHARERS = 4  # of one GPU
 
 # The kernel can wait for one lock, but not for whichever of several comes free.
 _POLL_SECONDS = 0.02
@@ -76,14 +80,16 @@ def lease(
             f"Cannot lease GPUs through {folder}: {error}. Every user must be able to add files "
             "to that folder (chmod 1777) and to read those in it."
         ) from error
-    locks = list(held.values())
+    locks = [lock for each in held.values() for lock in each]
     _this_thread.locks = locks
     return Lease([gpu for name, gpu in by_name.items() if name in held], locks)
 
 
-def _collect(folder: Path, names: list[str], count: int, exclusive: bool) -> dict[str, FileLock]:
+def _collect(
+    folder: Path, names: list[str], count: int, exclusive: bool
+) -> dict[str, list[FileLock]]:
     opened: list[FileLock] = []
-    leased: dict[str, FileLock] = {}
+    leased: dict[str, list[FileLock]] = {}
 
     def open_lock(name: str, role: str) -> FileLock:
         lock = FileLock(folder / f"{quote(name, safe='')}.{role}")
@@ -93,21 +99,31 @@ def _collect(folder: Path, names: list[str], count: int, exclusive: bool) -> dic
     try:
         for name in sorted(names):
             open_lock(name, _QUEUE).wait()
-        use_locks = {name: open_lock(name, _USE) for name in names}
-        leased = _take_enough(use_locks, count, exclusive)
+        numbers = range(0 if exclusive else MOST_SHARERS)
+        candidates = {
+            name: (open_lock(name, _USE), [open_lock(name, f"{_PLACE}{n}") for n in numbers])
+            for name in names
+        }
+        leased = _take_enough(candidates, count)
         return leased
     finally:
         for lock in opened:
-            if lock not in leased.values():
+            if not any(lock in locks for locks in leased.values()):
                 lock.close()
 
 
-def _take_enough(locks: dict[str, FileLock], count: int, exclusive: bool) -> dict[str, FileLock]:
-    taken: dict[str, FileLock] = {}
+def _take_enough(
+    candidates: dict[str, tuple[FileLock, list[FileLock]]], count: int
+) -> dict[str, list[FileLock]]:
+    """Each candidate is a GPU's use lock, and for a shared lease, its place locks."""
+    taken: dict[str, list[FileLock]] = {}
     while True:
-        for name, lock in locks.items():
-            if name not in taken and lock.take(exclusive=exclusive):
-                taken[name] = lock
+        for name, (use, places) in candidates.items():
+            if name in taken or not use.take(exclusive=not places):
+                continue
+            place = next((each for each in places if each.take(exclusive=True)), None)
+            if place or not places:
+                taken[name] = [use, place] if place else [use]
                 if len(taken) == count:
                     return taken
         time.sleep(_POLL_SECONDS)

@@ -45,7 +45,7 @@ def why_not_forked() -> str:
     torch = sys.modules.get("torch")
     if torch is None or torch.version.cuda is None:
         return ""
-    from rankwise.devices.gpus import are_virtual, visible_gpus
+    from rankwise.devices.gpus import are_virtual, driver_has_started, visible_gpus
     from rankwise.rank.torch_internals import cuda_is_unusable_here
 
     if are_virtual():
@@ -54,11 +54,12 @@ def why_not_forked() -> str:
     if pid == 0:
         os._exit(cuda_is_unusable_here())
     # With no GPU, torch marks the fork as bad all the same, but no rank has any use for CUDA.
-    if os.waitpid(pid, 0)[1] == 0 or not visible_gpus():
+    unusable = os.waitpid(pid, 0)[1] != 0 or driver_has_started()
+    if not (unusable and visible_gpus()):
         return ""
     return (
-        "CUDA was initialised while the tests were imported (if only by torch.cuda.is_available(), "
-        "set PYTORCH_NVML_BASED_CUDA_CHECK=1)"
+        "CUDA was initialised while the tests were imported (by a tensor on cuda, a backward(), "
+        "or torch.cuda.is_available() without PYTORCH_NVML_BASED_CUDA_CHECK=1)"
     )
 
 

@@ -18,6 +18,13 @@ def uses_gpus(layout: Layout) -> bool:
     return layout.backend.needs_own_gpus or layout.device == "cuda"
 
 
+def takes_lease(layout: Layout) -> bool:
+    """A test that makes its own group names its GPUs in its code, so it may use any of them."""
+    return not layout.virtual_gpus and (
+        uses_gpus(layout) or bool(not layout.init and visible_gpus())
+    )
+
+
 def gpus_needed(layout: Layout) -> int:
     """NCCL refuses two ranks on one GPU. Pretend machines each have their own virtual ones."""
     if not layout.backend.needs_own_gpus:
@@ -29,7 +36,8 @@ def lease_gpus(layout: Layout) -> Lease | None:
     """Wait for a GPU for each NCCL rank, or for as many as the other backends' ranks can share."""
     needed = gpus_needed(layout)
     if not needed:
-        return None
+        everything = visible_gpus() if takes_lease(layout) else []
+        return lease(everything, len(everything), exclusive=False) if everything else None
     gpus = [] if layout.virtual_gpus else visible_gpus()
     seen = layout.virtual_gpus or len(gpus)
     if seen < needed:

@@ -7,6 +7,7 @@ import sys
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import ExitStack, suppress
 
+from rankwise.devices.gpus import confining_to
 from rankwise.devices.leases import Lease
 from rankwise.launch.connection import NOT_STARTED, PIPES, Connection
 from rankwise.launch.crew import News
@@ -37,10 +38,10 @@ class LocalCrew:
         seed: int = 0,
     ) -> None:
         """Start every rank. The store's socket is bound before they are, so no port can clash."""
-        gpus = tuple(gpu.index for gpu in self.lease.gpus) if self.lease else ()
-        gpus = gpus or tuple(range(self.layout.virtual_gpus))
+        leased = self.lease.gpus if self.lease else []
+        gpus = tuple(range(len(leased) or self.layout.virtual_gpus))
         loopback = dict.fromkeys(("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"), _LOOPBACK)
-        environment = {**(environment or {}), **loopback}
+        environment = {**(environment or {}), **loopback, **confining_to(leased)}
         layout = self.layout
         if layout.backend.shares_process and layout.init:
             self.add_process(Placement(layout, None, None, gpus, environment), command, preload)

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 from rankwise.devices import gpus, memory
-from rankwise.rank import context
+from rankwise.rank import context, torch_internals
 from rankwise.rank.context import Rank, this_rank
 from rankwise.support import relying_on
 from rankwise.verdict.events import Entered
@@ -89,5 +89,7 @@ def _without_races() -> AbstractContextManager[None]:
 def device_memory(reset_peak: bool = False) -> memory.DeviceMemory:
     """This rank's `.current` and `.peak` bytes on `sim` or `cuda`, from before any reset."""
     rank = this_rank("rankwise.device_memory()")
+    if rank.device.type == "cuda":
+        torch_internals.free_cublas_workspaces()
     with rank.observer.lock:  # under which a probe holds frames, and so their tensors
         return memory.read(rank.device, rank.account, reset_peak)

@@ -157,9 +157,9 @@ class RankProcess:
         rank.begin(job)
         nccl_calls.forget_calls(rank.observer)
         try:
-            world.enter_device(self.placement, rank.number)
             if rank.number not in self._default_groups:
                 self._start(rank)
+            world.enter_device(self.placement, rank.number)
             if job.trace or job.strict:
                 inspection.locate_calls(rank, strict=job.strict)
             environment.note_restarts(rank.injector.restarts)

@@ -23,6 +23,8 @@ from rankwise.patching import patch
 RUNS_BACKWARD = "_engine_run_backward"
 # The file of the innermost Python frame while a functional collective starts.
 CALLS_OPERATORS = "torch/_ops.py"
+# Where `summon_full_params` copies a rank's part back into its shard.
+FSDP1_WRITES_BACK = "_writeback_to_local_shard"
 # Callers of C++ code that makes a call and waits for it.
 WAIT_IN_CPP = frozenset(
     {
@@ -128,6 +130,12 @@ def timeout_setters() -> list[tuple[type, str]]:
     owners = (dist.ProcessGroup, dist.ProcessGroupGloo)
     names = ("set_timeout", "_set_default_timeout")
     return [(owner, name) for owner in owners for name in names if hasattr(owner, name)]
+
+
+def free_cublas_workspaces() -> None:
+    """They are megabytes that no tensor holds, but that `memory_allocated` counts."""
+    cuda: Any = torch._C
+    cuda._cuda_clearCublasWorkspaces()
 
 
 def timeout_of(backend: Any) -> timedelta:

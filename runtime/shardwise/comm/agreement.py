@@ -15,7 +15,10 @@ import torch.distributed as dist
 def transport_device(group: dist.ProcessGroup | None = None) -> torch.device:
     """A device whose tensors the group can carry: the CPU, if it can."""
     types = [pair.partition(":")[0] for pair in dist.get_backend_config(group).split(",")]
-    return torch.device("cpu" if "cpu" in types else types[0])
+    if "cpu" in types:
+        return torch.device("cpu")
+    # With no `device_id`, this is the current GPU, as for torch's own object collectives.
+    return (group or dist.group.WORLD).bound_device_id or torch.device(types[0])  # type: ignore[union-attr]
 
 
 @contextlib.contextmanager
@@ -44,7 +47,7 @@ def require_same(value: object, what: str, group: dist.ProcessGroup | None = Non
     if not bounds.sum():
         return
     first = [value]
-    dist.broadcast_object_list(first, group=group, group_src=0)
+    dist.broadcast_object_list(first, group=group, group_src=0, device=bounds.device)
     with all_or_none(group):
         if value != first[0]:
             theirs, ours = _first_difference(first[0], value)
@@ -79,6 +82,6 @@ def _share_first(error: Exception | None, group: dist.ProcessGroup | None) -> Ex
         kinds = (TypeError, KeyError, IndexError, ValueError, FileNotFoundError, OSError)
         kind = next((kind for kind in kinds if isinstance(error, kind)), RuntimeError)
         report = [kind.__name__, str(error)]
-    dist.broadcast_object_list(report, group=group, group_src=first)
+    dist.broadcast_object_list(report, group=group, group_src=first, device=vote.device)
     failure: Exception = getattr(builtins, report[0])(f"On rank {first}: {report[1]}")
     return failure

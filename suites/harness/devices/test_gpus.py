@@ -1,11 +1,16 @@
 """Listing GPUs. The probe really runs, in its own process, against a stand-in for the driver."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 
-from rankwise.devices import cuda_probe, gpus
+from rankwise.backends import GLOO
+from rankwise.devices import cuda_probe, gpus, leases
 from rankwise.devices.gpus import Gpu, visible_gpus
 from rankwise.launch import forking
+from rankwise.launch.launcher import lease_gpus
+from rankwise.rank.messages import Layout
 
 DRIVER = """
 import ctypes, os, runpy
@@ -76,3 +81,26 @@ def test_having_asked_cuda_stops_forking_only_where_there_is_a_gpu(monkeypatch, 
     monkeypatch.setattr(torch.cuda, "_is_in_bad_fork", lambda: True)
     monkeypatch.setenv("DRIVER_STATUS", status)
     assert ("CUDA was initialised" in forking.why_not_forked()) == (status == "0")
+
+
+def test_ranks_are_confined_to_their_lease_by_the_names_that_the_user_gave(monkeypatch):
+    assert gpus.confining_to(visible_gpus()[1:]) == {"CUDA_VISIBLE_DEVICES": "1"}
+    assert gpus.confining_to(visible_gpus()[:1]) == {"CUDA_VISIBLE_DEVICES": "2"}
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES")
+    assert gpus.confining_to([Gpu(3, "x"), Gpu(5, "y")]) == {"CUDA_VISIBLE_DEVICES": "3,5"}
+
+
+def test_a_test_that_makes_its_own_group_leases_every_gpu(monkeypatch, tmp_path):
+    monkeypatch.setattr(leases, "DEFAULT_DIRECTORY", tmp_path / "leases")
+    own_group = Layout(1, GLOO, "cpu", init=False)
+    assert lease_gpus(own_group._replace(init=True)) is None
+    assert lease_gpus(own_group._replace(virtual_gpus=2)) is None
+    with lease_gpus(own_group) as held:
+        assert held.gpus == visible_gpus()
+
+
+@pytest.mark.parametrize(("status", "started"), [(0, True), (3, False)])
+def test_a_driver_that_answers_has_been_started(monkeypatch, status, started):
+    driver = SimpleNamespace(cuDeviceGetCount=lambda count: status)
+    monkeypatch.setattr(gpus.ctypes, "CDLL", lambda name, mode: driver)
+    assert gpus.driver_has_started() is started

@@ -10,7 +10,7 @@ import sys
 import pytest
 
 from rankwise.devices.gpus import Gpu
-from rankwise.devices.leases import lease
+from rankwise.devices.leases import MOST_SHARERS, lease
 from suites.harness.devices import lease_holder
 
 PATIENCE_SECONDS = 120
@@ -73,6 +73,14 @@ def test_shared_leases_overlap_each_other_but_no_exclusive_one(holder):
     assert first.ask("release") == second.ask("release") == "released"
     assert alone.hear() == "holding a"
     assert first.ask("lease") == "waiting"
+
+
+def test_only_a_few_leases_share_a_gpu(holder):
+    *first, last = (holder("a", 1, "shared") for _ in range(MOST_SHARERS + 1))
+    assert [each.ask("lease") for each in first] == ["holding a"] * MOST_SHARERS
+    assert last.ask("lease") == "waiting"
+    assert first[1].ask("release") == "released"
+    assert last.hear() == "holding a"
 
 
 @pytest.mark.parametrize("mode", ["exclusive", "shared"])

@@ -23,7 +23,7 @@ def warnings_as(action):
 
 
 def mesh_of(*shape):
-    return init_device_mesh("cpu", shape)
+    return init_device_mesh(torch.get_default_device().type, shape)
 
 
 def counting(*shape, dtype=torch.float64):
@@ -33,7 +33,9 @@ def counting(*shape, dtype=torch.float64):
 
 def seeded(*shape, seed=0):
     """Random values that are the same on every rank."""
-    return torch.randn(shape, generator=torch.Generator().manual_seed(seed), dtype=torch.float64)
+    generator = torch.Generator().manual_seed(seed)
+    values = torch.randn(shape, generator=generator, dtype=torch.float64, device="cpu")
+    return values.to(torch.get_default_device())
 
 
 def choices(ndim):

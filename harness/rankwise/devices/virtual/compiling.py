@@ -24,6 +24,7 @@ def refusal(what: str) -> Callable[..., NoReturn]:
 def replace_compilers() -> None:
     internals.divert_inductor(_takes_from_inductor)
     internals.refuse_what_needs_a_gpu(refusal)
+    after_import("torch._dynamo", internals.reset_without_inductor)
     after_import("triton.runtime.jit", _refuse_triton)
     after_import("triton.runtime.autotuner", _refuse_tuning)
     after_import("torch.utils.cpp_extension", _refuse_extensions)

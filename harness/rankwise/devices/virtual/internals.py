@@ -1,6 +1,7 @@
 """Every private name of torch that the virtual GPUs need, each with its reason."""
 
 import contextlib
+import functools
 import importlib
 import sys
 from collections.abc import Callable, Iterator, Sequence
@@ -164,6 +165,7 @@ def replace_runtime(runtime: Any) -> None:
         "_cuda_ipc_collect": nothing,
         "_cuda_clearCublasWorkspaces": nothing,
         "_host_emptyCache": nothing,
+        "_set_cached_tensors_enabled": nothing,
         "_accelerator_emptyHostCache": nothing,
         "_broadcast": data_parallel.broadcast,
         "_broadcast_coalesced": data_parallel.broadcast_all,
@@ -191,6 +193,8 @@ def replace_runtime(runtime: Any) -> None:
     for owner, values in changes.items():
         for name, value in values.items():
             patch(owner, name, value, reason=_REASON, new=True)
+    if not hasattr(_C, "_cuda_CUDAAllocator_AllocatorState"):  # inductor imports it by name
+        patch(_C, "_cuda_CUDAAllocator_AllocatorState", object, reason=_REASON, new=True)
     _update_dynamo()
 
 
@@ -235,6 +239,24 @@ def divert_inductor(takes: Callable[[Sequence[torch.Tensor]], bool]) -> None:
         return inductor(self, graph, inputs, **options)
 
     patch(wrapper, "__call__", compile_graph, reason="inductor writes Triton kernels for cuda")
+
+
+def reset_without_inductor(dynamo: ModuleType) -> None:
+    """With a GPU, `reset` imports all of inductor to clear its CUDA graphs, which takes seconds."""
+    reset, name = dynamo.reset, "torch._inductor.cudagraph_trees"
+    no_graphs = ModuleType(name)
+    vars(no_graphs)["reset_cudagraph_trees"] = lambda: None
+
+    @functools.wraps(reset)
+    def reset_dynamo() -> None:
+        sys.modules.setdefault(name, no_graphs)
+        try:
+            reset()
+        finally:
+            if sys.modules[name] is no_graphs:
+                del sys.modules[name]
+
+    patch(dynamo, "reset", reset_dynamo, reason=_REASON)
 
 
 # What looks into CUDA's own allocator or libraries.

@@ -8,7 +8,6 @@ torch's `MultiProcessTestCase` has its launcher replaced, as that overlooks fail
 `in_rank` for the other side.
 """
 
-import os
 from collections.abc import Generator
 
 import pytest
@@ -28,9 +27,6 @@ _MOST_NAMES = 3
 
 def pytest_configure(config: pytest.Config) -> None:
     config.stash[_LEFT_ALONE] = {}
-    # Importing torch's test classes asks whether there is a GPU. Asked the usual way, that starts
-    # CUDA, and nothing can be forked.
-    os.environ.setdefault("PYTORCH_NVML_BASED_CUDA_CHECK", "1")
     config.pluginmanager.register(Tally(), "rankwise-tally")
     if not config.pluginmanager.has_plugin("rankwise-clean"):  # that becomes one of our own ranks
         config.pluginmanager.register(Children(config), "rankwise-children")

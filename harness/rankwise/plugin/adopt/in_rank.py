@@ -75,6 +75,7 @@ def _run_test(case: Case, name: str) -> None:
                 "Make it a plain function, with no `async` or `yield`."
             )
         getattr(case, name)()
+        torch_internals.destroy_nccl_group(case)
     except Exception as error:
         raise _Raised(torch_internals.error_exit_code(case), error) from None
 

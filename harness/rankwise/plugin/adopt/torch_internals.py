@@ -151,3 +151,15 @@ def skip_rest_of_class(cls: Any) -> None:
     base = getattr(sys.modules.get(_DISTRIBUTED), "MultiProcContinuousTest", ())
     if cls and issubclass(cls, base):
         cls.poison_pill = True
+
+
+def destroy_nccl_group(case: Any) -> None:
+    """Close NCCL's groups as torch's `run_test` does, which may raise or hang.
+
+    Gloo's stay: closing one hangs up on the other ranks, which would then get the blame.
+    """
+    import torch.distributed as dist
+
+    wanted = getattr(case, "destroy_pg_upon_exit", True)
+    if wanted and dist.is_initialized() and dist.get_backend_config() == "cuda:nccl":
+        dist.destroy_process_group()

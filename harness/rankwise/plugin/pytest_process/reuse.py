@@ -8,7 +8,7 @@ import pytest
 
 from rankwise.launch.attempt import Attempt
 from rankwise.launch.crew import Crew
-from rankwise.launch.launcher import uses_gpus
+from rankwise.launch.launcher import takes_lease
 from rankwise.launch.options import Options
 from rankwise.launch.outcome import Outcome
 from rankwise.launch.output import Captured, Output
@@ -58,7 +58,7 @@ class CrewPool:
 
     def take_fresh(self, layout: Layout, item: pytest.Item) -> PooledCrew:
         """New ranks, for one attempt alone. An idle crew stays, unless they need its GPUs."""
-        if uses_gpus(layout) and layout in self._idle:
+        if takes_lease(layout) and layout in self._idle:
             self._make_way(self._idle.pop(layout))
         return PooledCrew(self._source.start_crew(layout, item))
 
@@ -111,8 +111,7 @@ class CrewPool:
         if plan and plan.layout == layout:
             return False
         processes = sum(each.size for each in self._idle if not each.backend.shares_process)
-        leases = uses_gpus(layout) and not layout.virtual_gpus
-        return leases or processes > self._options.most_processes
+        return takes_lease(layout) or processes > self._options.most_processes
 
     def _narrow(
         self, pooled: PooledCrew, nextitem: pytest.Item | None, output: Output
