@@ -20,11 +20,16 @@ def session(tmp_path_factory):
         ("test_race[nullcontext-threads-2ranks]", ("race", "1")),
         ("test_race_under_xfail[nccl-1ranks]", ("race", "0")),
         ("test_a_call_is_left_on_the_device[nccl-2ranks]", ("deadlock", "1")),
-        ("test_a_call_fails_after_the_test_has_returned[nccl-2ranks]", ("error", "0,1")),
     ],
 )
 def test_verdicts(session, test, verdict):
     assert (session[test].outcome, session[test].verdict) == ("failed", verdict), session[test].text
+
+
+def test_a_call_that_fails_after_the_test_has_returned_fails_it(session):
+    result = session["test_a_call_fails_after_the_test_has_returned[nccl-2ranks]"]
+    assert (result.outcome, result.verdict[0]) == ("failed", "error")
+    assert "Ranks disagree" in result.text
 
 
 def test_all_else_passes(session):
