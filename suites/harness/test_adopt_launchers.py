@@ -1,10 +1,12 @@
 """`--rank-adopt` takes the launchers that are built on `multiprocessing`."""
 
+import os
 import re
 import sys
 
 import pytest
 
+from rankwise.launch.children.imports import Imports
 from suites.harness.sessions import lay_out, run_pytest
 
 LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
@@ -109,14 +111,31 @@ def test_a_fault_that_fails_no_test_is_mentioned(session):
 
 
 def test_options_and_the_count_under_xdist(tmp_path):
+    lay_out(tmp_path, "launchers_on_gpus")
     (tmp_path / "test_forked.py").write_text(FORKED)
-    session = run_adopted(tmp_path, "--rank-timeout=5", "--rank-strict", "-n1")
+    options = ["--rank-timeout=10", "--rank-strict", "--rank-virtual-gpus=2", "-n1"]
+    session = run_adopted(tmp_path, *options)
+    assert session["test_it[total]"].outcome == "passed", session.output
+    assert session["test_it[dtypes_differ]"].verdict == ("mismatch", "0,1")
+    assert session["test_it[both_receive]"].verdict == ("deadlock", "0,1")
+    assert session["test_it[reads_too_early]"].verdict == ("race", "0,1")
     assert session["test_crossed"].verdict == ("mismatch", "0,1"), session.output
     assert session["test_endless"].verdict == ("timeout", "1"), session.output
     assert "time.sleep(seconds * rank)" in session["test_endless"].text
-    assert "2 tests adopted, 1 not adopted." in session.output
+    assert "6 tests adopted, 1 not adopted." in session.output
 
 
 def test_the_summary_says_so_when_nothing_is_adopted(tmp_path):
     (tmp_path / "test_plain.py").write_text("def test_it():\n    pass\n")
     assert "rankwise: 0 tests adopted, 1 not adopted." in run_adopted(tmp_path).output
+
+
+def test_a_copy_of_the_environment_is_no_read_of_the_current_tests_name():
+    imports = Imports()
+    with imports.noting_inputs():
+        copies = [os.environ.copy()]
+        copies.append({**os.environ})
+        os.getenv("COLOUR")
+    assert imports.inputs.variables == {"COLOUR"}
+    assert not imports.inputs.differ({"PYTEST_CURRENT_TEST": "a"}, {"PYTEST_CURRENT_TEST": "b"})
+    assert imports.inputs.differ({}, {"SHAPE": "round"})  # this file is the project's own

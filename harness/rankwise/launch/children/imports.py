@@ -9,7 +9,7 @@ import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from rankwise.importing import after_import
 from rankwise.patching import Patch, patch
@@ -21,7 +21,6 @@ _READ_NATIVELY = (
     *("OPENBLAS_", "DNNL_", "ONEDNN_", "ATEN_", "C10_", "GLOG_", "TORCH_", "PYTORCH_", "CUDA_"),
 )
 _SET_FOR_EACH_TEST = ("PYTEST_CURRENT_TEST", "MASTER_PORT")
-_SCANS = ("copy", "__iter__")  # the functions of a mapping that fetch every value
 _REASON = "a template serves only children whose imports would go the same way"
 
 
@@ -43,12 +42,24 @@ class Inputs:
         return False
 
 
+class _Asker(NamedTuple):
+    """The innermost line outside the standard library."""
+
+    file: str
+    line: int
+
+    @property
+    def is_the_projects(self) -> bool:
+        return frames.origin(self.file) is frames.Origin.USER
+
+
 class Imports:
     """Made in the template, and used in each of its forks."""
 
     def __init__(self) -> None:
         self.inputs = Inputs()
         self._written: dict[str, str | None] = {}
+        self._scanner: _Asker | None = None  # the latest to go through all variables
         self._random_state: tuple[Any, ...] | None = None  # if a module seeded `random`
         self._torchs_own_seed: int | None = None
 
@@ -90,14 +101,15 @@ class Imports:
             numpys.seed()
 
     def _note_read(self, _: object, name: str | bytes) -> None:
-        if sys._getframe(2).f_code.co_name not in _SCANS:
+        if _asker() != self._scanner:  # else it is fetching every value, as for a copy
             self.inputs.variables.add(os.fsdecode(name))
 
     def _note_scan(self, _: object) -> None:
-        self.inputs.every_variable |= _asked_by_the_project()
+        self._scanner = _asker()
+        self.inputs.every_variable |= self._scanner.is_the_projects
 
     def _note_directory(self) -> None:
-        self.inputs.directory |= _asked_by_the_project()
+        self.inputs.directory |= _asker().is_the_projects
 
     def _note_write(self, _: object, name: str | bytes, value: str | bytes | None = None) -> None:
         self._written[os.fsdecode(name)] = None if value is None else os.fsdecode(value)
@@ -127,9 +139,9 @@ def _undone(*patches: Patch) -> Iterator[None]:
             each.undo()
 
 
-def _asked_by_the_project() -> bool:
+def _asker() -> _Asker:
     for frame in frames.outwards(sys._getframe()):
         file = frame.f_code.co_filename
-        if not frames.is_ours(file) and frames.origin(file) is not frames.Origin.PYTHON:
-            return frames.origin(file) is frames.Origin.USER
-    return False
+        if not (frames.is_ours(file) or frames.origin(file) is frames.Origin.PYTHON):
+            return _Asker(file, frame.f_lineno)
+    return _Asker("<frozen>", 0)

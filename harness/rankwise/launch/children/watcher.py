@@ -132,6 +132,8 @@ class Watcher:
 
     def _take_round(self) -> None:
         worlds = [world for world in self._switchboard.worlds if world.judged]
+        if not any(world.active for world in worlds):
+            self._began = monotonic()  # the limit leaves out the children's imports
         overdue = self._timeout is not None and monotonic() > self._began + self._timeout
         self._rounds_overdue += overdue
         worlds = [world for world in worlds if world.troubled or (overdue and world.active)]
