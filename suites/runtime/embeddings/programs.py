@@ -49,7 +49,7 @@ class Model:
 
     def values(self):
         """The parameters, under their unsharded keys."""
-        generator = torch.Generator(torch.get_default_device()).manual_seed(self.seed)
+        generator = torch.Generator().manual_seed(self.seed)
         shapes = {f"tables.{t.name}.weight": (t.rows, t.dim) for t in self.tables}
         for feature, kind in self.processors.items():
             if kind == "position":
@@ -173,7 +173,7 @@ def oracle(model, values, given, batch):
     return pooled
 
 
-def mixed_model(device=None, sparse=True):
+def mixed_model(device="cpu", sparse=True):
     """A table for each sharding and named after it, so that `MIXED_PLAN` uses all three."""
     tables = [
         sw.Table(name, rows=11, dim=5, features=[f"{name}_ids"], pooling=pooling, sparse=sparse)
@@ -182,7 +182,7 @@ def mixed_model(device=None, sparse=True):
     processors = {"row_wise_ids": sw.PositionWeights(3), "column_wise_ids": IdAndPosition()}
     bags = sw.EmbeddingBags(tables, processors=processors, device=device).double()
     # From a generator of its own, so that every rank can build the same model.
-    generator = torch.Generator(torch.get_default_device()).manual_seed(0)
+    generator = torch.Generator().manual_seed(0)
     for parameter in bags.parameters():
         parameter.detach().copy_(torch.randn(parameter.shape, generator=generator))
     return bags
@@ -192,7 +192,7 @@ MIXED_PLAN = {name: name for name in SHARDINGS}
 
 
 def mixed_batch(seed, samples=4):
-    generator = torch.Generator(torch.get_default_device()).manual_seed(seed)
+    generator = torch.Generator().manual_seed(seed)
     lengths = torch.randint(5, (3 * samples,), generator=generator)
     values = torch.randint(11, (int(lengths.sum()),), generator=generator)
     return sw.JaggedBatch([f"{name}_ids" for name in SHARDINGS], values, lengths)

@@ -8,7 +8,7 @@ from shardwise.tensor.cache import CAPACITY
 from shardwise.tensor.grid import Grid
 from suites.runtime.tensor.oracle import assert_matches, counting, mesh_of
 
-pytestmark = pytest.mark.ranks(2)
+pytestmark = [pytest.mark.ranks(2), pytest.mark.usefixtures("on_the_gpu")]
 
 
 def test_an_optimisers_new_scalars_neither_miss_nor_grow_the_cache(world_size):

@@ -19,6 +19,8 @@ from suites.runtime.tensor.oracle import (
     warnings_as,
 )
 
+pytestmark = pytest.mark.usefixtures("on_the_gpu")
+
 INF = float("inf")
 
 
@@ -133,7 +135,7 @@ def test_a_float16_sum_that_is_already_pending_does_not_overflow(rank):
         assert_matches(function(x), function(whole), mesh)
 
 
-@pytest.mark.ranks(3)
+@pytest.mark.ranks(3, device="cpu")
 def test_ops_that_read_indices_from_memory_take_sharded_ones(world_size):
     mesh, whole, indices = mesh_of(world_size), counting(5, 2, 3), torch.tensor([1, 3])
     x = spread(whole, mesh, [sw.Shard(0)])
@@ -192,7 +194,7 @@ def test_random_ops_draw_what_rank_zero_would_draw_unsharded(rank, world_size):
                 assert_matches(draw(spread(whole, mesh, placements)), plain, mesh)
 
 
-@pytest.mark.ranks(2)
+@pytest.mark.ranks(2, device="cpu")
 def test_an_op_with_no_rule_is_right_and_warns_once(world_size):
     mesh, whole = mesh_of(world_size), counting(5, 2)
     x = sw.distribute(whole, mesh, [sw.Shard(0)])

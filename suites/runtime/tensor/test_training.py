@@ -19,6 +19,8 @@ from suites.runtime.tensor.oracle import (
     warnings_as,
 )
 
+pytestmark = pytest.mark.usefixtures("on_the_gpu")
+
 WIDTH, HEADS = 8, 4
 
 
@@ -92,7 +94,7 @@ def test_data_and_tensor_parallelism_together():
     assert_trains_alike(mesh_of(2, 2), [sw.Shard(0), sw.Replicate()])
 
 
-@pytest.mark.ranks(2, only=True)
+@pytest.mark.ranks(2, only=True, device="cpu")
 def test_the_block_communicates_only_sums_of_activations():
     mesh = mesh_of(2)
     _, parallel = plain_and_parallel(mesh)
