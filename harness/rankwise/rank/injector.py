@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator
 from time import sleep, time  # by name, as tests replace them in `time`
 
 from rankwise.rank import frames
+from rankwise.rank.catching import was_caught_by_name
 from rankwise.rank.frames import Origin
 from rankwise.rank.lost_peers import lost_a_peer
 from rankwise.rank.messages import Message
@@ -97,7 +98,7 @@ class Injector:
 
 def cause_of(error: BaseException, left_block: bool) -> Cause:
     related = list(_related(error))
-    if any(map(_is_assertion, related)) or _is_slip(error):
+    if any(map(_is_assertion, related)) or _is_slip(error) or any(map(_hides_a_slip, related)):
         return Cause.BUG
     if any(map(_quotes_the_fault, related)):
         return Cause.INJECTED
@@ -137,6 +138,15 @@ def _is_slip(error: BaseException) -> bool:
         return False
     file, _ = _innermost(error)
     return frames.origin(file) not in (Origin.TORCH, Origin.C10D, Origin.PYTHON)
+
+
+def _hides_a_slip(error: BaseException) -> bool:
+    """Whether it took the place of a slip in a handler of the fault, as a `finally` can."""
+    hidden = error.__context__
+    if hidden is None or not _is_slip(hidden):
+        return False
+    in_a_handler = any(_quotes_the_fault(each) or lost_a_peer(each) for each in _related(hidden))
+    return in_a_handler and not was_caught_by_name(hidden, error)
 
 
 def _has_raise_statement(error: BaseException) -> bool:

@@ -179,3 +179,24 @@ def test_the_cause_of_a_failure(handler, then, left_block, cause):
     with pytest.raises(BaseException) as raised:
         exec(compile(source, "train.py", "exec"), {"sys": sys, "pytest": pytest})
     assert cause_of(raised.value, left_block) is cause
+
+
+@pytest.mark.parametrize(
+    ("first", "slip", "clause", "cause"),
+    [
+        ("raise OSError('injected by rankwise')", "undefined", "finally", Cause.BUG),
+        ("raise OSError('injected by rankwise')", "{}[0]", "finally", Cause.BUG),
+        ("raise OSError('injected by rankwise')", "undefined", "except Exception", Cause.BUG),
+        ("raise OSError('injected by rankwise')", "{}[0]", "except KeyError", Cause.INJECTED),
+        ("raise OSError('no such file')", "{}[0]", "finally", Cause.INJECTED),
+    ],
+)
+def test_a_later_error_does_not_hide_a_slip_in_a_handler(tmp_path, first, slip, clause, cause):
+    file = tmp_path / "train.py"
+    file.write_text(
+        f"try: {first}\nexcept OSError:\n"
+        f"    try: {slip}\n    {clause}: raise RuntimeError('injected by rankwise')\n"
+    )
+    with pytest.raises(RuntimeError) as raised:
+        exec(compile(file.read_text(), file, "exec"), {})
+    assert cause_of(raised.value, left_block=False) is cause
