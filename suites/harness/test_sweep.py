@@ -80,6 +80,16 @@ def test_the_first_failure_ends_the_sweep():
     )
 
 
+def test_a_skip_after_the_restart_is_an_error_that_names_the_point():
+    sweep = Sweep(Schedules(0, 1))
+    sweep.first()
+    sweep.after(Outcome(({},), injected=Injected((block(0, 2),))))
+    sweep.after(Outcome(({},), injected=Injected((), struck(Fault.KILL), died=True)))
+    skipped = Outcome(({},), Finding("call", None, PhaseEnded("call", "skipped")))
+    assert sweep.after(skipped) is None
+    assert "skipped at point 0:1" in str(sweep.conclude(skipped).verdict)
+
+
 def test_at_counts_within_its_block():
     blocks = block(0, 3, at=[2]), block(0, 3, at=range(2, 10**12), earlier=3), block(1, 3, False)
     assert targets(run(Sweep(Schedules(0, 1)), blocks)[0]) == ["0:2", "0:5", "0:6"]

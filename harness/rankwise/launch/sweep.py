@@ -49,6 +49,11 @@ class Sweep:
             self._death = outcome
             return self._base._replace(injection=Injection(restarts=1))
         if not outcome.passed:
+            if self._target and not outcome.verdict:
+                self._refusal = _Refusal(
+                    f"the test skipped at point {self._target}, so its sweep is not complete",
+                    "Skip before any fault, or not at all. With nothing to check, return instead.",
+                )
             return None
         if self._struck:
             self._survived += 1
