@@ -16,6 +16,7 @@ import pytest
 import rankwise
 from rankwise import command
 from rankwise.command import arguments
+from rankwise.launch import supervisor
 from rankwise.launch.options import OPTIONS
 from suites.harness.sessions import environment
 
@@ -113,6 +114,72 @@ def test_a_script_ends_as_its_interpreter_would():
     assert gzip.decompress(Path("1.gz").read_bytes()) == b"never closed"
 
 
+@pytest.mark.parametrize("words", [["train.py"], ["-m", "train"]])
+def test_main_has_the_module_of_builtins_and_its_globals_are_dropped(words):
+    body = """
+        import tempfile
+        def in_a_cycle_with_the_globals(): ...
+        scratch = tempfile.NamedTemporaryFile(dir=".", suffix=".scratch")
+        __builtins__.print("made")
+    """
+    write("train.py", body, start="")
+    assert outputs_of(*words, ranks=1) == ["made\n"]
+    assert not list(Path().glob("*.scratch"))
+
+
+def test_a_script_that_fails_runs_its_exit_steps_after_the_verdict():
+    body = """
+        import atexit, gzip, threading
+        log, main = gzip.open("log.gz", "wt") if rank else None, threading.main_thread()
+        if rank == 1:
+            threading.Thread(target=lambda: (main.join(), log.write("thread, "))).start()
+            atexit.register(log.write, "at exit")
+            raise ValueError("no data")
+        dist.barrier()
+    """
+    failure = failure_of(write("train.py", body))
+    assert (failure.kind, failure.blamed) == ("error", (1,)), failure
+    assert gzip.decompress(Path("log.gz").read_bytes()) == b"thread, at exit"
+
+
+def test_exit_steps_that_hang_do_not_hide_a_failure(rankwise_command, monkeypatch):
+    monkeypatch.setattr(supervisor, "_SECONDS_TO_TIDY", 0.2)
+    write("train.py", "import atexit, signal; atexit.register(signal.pause); 1 / 0", start="")
+    code, output = rankwise_command("rankwise --ranks=1 train.py")
+    assert code == 1 and "ZeroDivisionError" in output, output
+
+
+DYING = """
+import atexit, pathlib, rankwise
+saved = pathlib.Path("saved")
+if os.environ["TORCHELASTIC_RESTART_COUNT"] == "0":
+    if rank == 0:
+        saved.unlink(missing_ok=True)
+        atexit.register(saved.touch)
+    try:
+        with rankwise.inject("kill", rank=1):
+            dist.barrier()
+    except RuntimeError:
+        {handler}
+    finally:
+        dist.barrier()
+else:
+    assert saved.exists()
+"""
+
+
+def test_a_script_in_a_dying_job_calls_its_exit_handlers(rankwise_command):
+    write("train.py", DYING.format(handler="raise"))
+    code, output = rankwise_command("rankwise train.py")
+    assert code == 0 and "survived 1 of 1 point" in output, output
+
+
+def test_a_slip_in_the_handler_of_a_lost_peer_is_found_behind_a_finally():
+    failure = failure_of(write("train.py", DYING.format(handler="undefined")))
+    assert (failure.kind, failure.blamed) == ("error", (0,)), failure
+    assert "NameError" in str(failure)
+
+
 @pytest.mark.parametrize("ending", ["sys.exit()", "sys.exit(0)", "os._exit(0)"])
 def test_exit_code_0_is_a_pass(ending):
     script = write("train.py", f"dist.barrier(); print('before'); {ending}; print('after')")
@@ -189,8 +256,9 @@ def test_a_script_is_swept_with_injected_faults_and_one_can_be_replayed(rankwise
 
 def test_the_command_says_when_it_had_nothing_to_check(rankwise_command):
     write("alone.py", "print('hello')", start="")
-    code, output = rankwise_command("rankwise alone.py")
+    code, output = rankwise_command("rankwise --fault=0:1 alone.py")
     assert code == 0 and "no rank made a process group" in output
+    assert "--fault did nothing" in output
     assert "no rank made" not in rankwise_command(f"rankwise {write('train.py', '')}")[1]
 
 

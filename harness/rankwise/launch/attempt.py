@@ -67,12 +67,15 @@ class Attempt:
         self._supervisor.time_out()
         return self.await_ruling()
 
-    def tear_down(self) -> Outcome:
-        """Let the ranks that a failure or a skip cut short run their teardown."""
+    def tear_down(self, briefly: bool = False) -> Outcome:
+        """Let the ranks that a failure or a skip cut short run their teardown.
+
+        `briefly` gives them only a few seconds, however long the timeout is.
+        """
         outcome = self.await_ruling()
         if outcome.of_test and self._crew and not self._torn_down:
             self._torn_down = True
-            fault = self._supervisor.clean_up()
+            fault = self._supervisor.clean_up(briefly)
             later = self._supervisor.outcome()
             outcome = replace(outcome, ends=later.ends, all_finished=later.all_finished)
             self._outcome = outcome = outcome.with_teardown_fault(fault)

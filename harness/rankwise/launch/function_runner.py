@@ -93,6 +93,7 @@ class FunctionRunner:
             rank.end_phase(end._replace(phase="teardown"), failure)
             return
         rank.end_phase(end, failure)
+        rank.exit_steps.close()
         rank.end_phase(PhaseEnded("teardown", "passed"))
 
 

@@ -40,6 +40,8 @@ def sweep_function(
     outcome = sweep.conclude(attempt.outcome)
     if sweep.tally:
         print(f"rankwise: {name} {sweep.tally}.", file=sys.stderr)
+    elif replay and outcome.passed:
+        print(f"rankwise: --fault did nothing, as {name} ran no inject() block.", file=sys.stderr)
     doubt = sweep.doubt(outcome)
     if doubt:
         warnings.warn(doubt, RuntimeWarning, stacklevel=4)  # at the caller of `run`

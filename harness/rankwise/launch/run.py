@@ -99,6 +99,8 @@ def call_on_ranks(
             try:
                 if case:
                     attempt.finish()
+                elif for_script:  # one that failed has its exit steps to run
+                    attempt.tear_down(briefly=True)
                 else:  # a plain function has no teardown to wait for
                     attempt.await_ruling()
             except KeyboardInterrupt as stop:

@@ -102,7 +102,7 @@ class Supervisor:
         reusable = self._is_reusable() and not injected.blocks
         return Outcome(ends, of_test, of_teardown, all_finished, reusable, injected)
 
-    def clean_up(self) -> Verdict | None:
+    def clean_up(self, briefly: bool = False) -> Verdict | None:
         """After the ruling, let the ranks that can do so tear down. Returns any fault in that."""
         evidence = self._judge.evidence
         ruled_on_teardown = isinstance(self._ruling, Verdict) and self._ruling.phase == "teardown"
@@ -112,7 +112,7 @@ class Supervisor:
         if evidence.all_finished:
             return cleanup.verdict() if cleanup.on_every_rank else None
         self._crew.tell(Release())
-        together = cleanup.on_every_rank and not evidence.ledger.disputed
+        together = cleanup.on_every_rank and not (briefly or evidence.ledger.disputed)
         seconds = self._timeout if together else min(self._timeout, _SECONDS_TO_TIDY)
         self._limit = Timer(self._clock, seconds)
         self._probes.hurry()

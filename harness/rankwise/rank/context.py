@@ -1,5 +1,6 @@
 """The rank that is running, as a runner and the test itself see it."""
 
+from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any, Protocol
 
 from rankwise.rank.debugger import Debugger
@@ -57,6 +58,7 @@ class Rank:
         self.parked = False  # held or finished: its main thread makes no calls
         self.cut_short = False  # by a failure or a skip
         self.error: BaseException | None = None  # its first failure, for a debugger
+        self.exit_steps = ExitStack()  # what a script has yet to do, once its end is reported
 
     def begin(self, job: Job) -> None:
         self.seed = job.seed

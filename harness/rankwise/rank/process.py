@@ -65,7 +65,7 @@ class RankProcess:
         self.channel = channel
         self.placement = placement
         self.runner = runner
-        self.orders: queue.SimpleQueue[Job | Release] = queue.SimpleQueue()
+        self.orders: queue.SimpleQueue[Job | Release | Leave] = queue.SimpleQueue()
         self._listener = listener
         self._answers: queue.SimpleQueue[str] = queue.SimpleQueue()
         self._writing = threading.RLock()
@@ -91,7 +91,7 @@ class RankProcess:
 
     def serve(self) -> NoReturn:
         while True:
-            order = self.orders.get()
+            order = self._next_order()
             if isinstance(order, Job):
                 self.run(order)
 
@@ -117,7 +117,7 @@ class RankProcess:
             store.offer_to_the_test(connection, self.placement.layout.size)
 
     def hold(self) -> None:
-        self.orders.get()
+        self._next_order()
 
     def finish_device_work(self, rank: Rank) -> None:
         device_work.finish(rank.observer)
@@ -234,8 +234,6 @@ class RankProcess:
                         self._answers.put(line)
                     case Debug(rank):
                         self._start_own_thread(self._inspect, rank)
-                    case Leave():
-                        self._start_own_thread(self._leave)
                     case _:
                         self.orders.put(command)
         except (EOFError, OSError):
@@ -244,10 +242,21 @@ class RankProcess:
             traceback.print_exc()
         os.killpg(0, signal.SIGKILL)  # a rank process leads its own process group
 
+    def _next_order(self) -> Job | Release | Leave:
+        order = self.orders.get()
+        if isinstance(order, Leave):
+            self._leave()
+        return order
+
     def _leave(self) -> None:
-        await_threads()
-        save_coverage()
-        os.killpg(0, signal.SIGKILL)
+        """On the main thread, where an interpreter calls its exit handlers."""
+        try:
+            for rank in self.ranks.values():
+                rank.exit_steps.close()
+            await_threads()
+            save_coverage()
+        finally:
+            os.killpg(0, signal.SIGKILL)
 
     def _breakpoint(self, *, header: str | None = None, **_: object) -> None:
         rank = context.this_rank("breakpoint()")

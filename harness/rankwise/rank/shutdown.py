@@ -5,8 +5,11 @@ import ctypes
 import gc
 import io
 import os
+import sys
 import threading
+import traceback
 from contextlib import suppress
+from types import ModuleType
 from typing import NoReturn
 
 from rankwise.patching import patch
@@ -23,6 +26,16 @@ def run_exit_steps() -> None:
     threading._shutdown()  # type: ignore[attr-defined]
     atexit._run_exitfuncs()
     finish_files()
+
+
+def clear_globals(module: ModuleType) -> None:
+    """Let its objects clean up after themselves: the last first, so they still have its imports."""
+    names = vars(module)
+    for innermost in sys._current_frames().values():
+        if any(frame.f_globals is names for frame, _ in traceback.walk_stack(innermost)):
+            return  # a daemon thread still needs them
+    while names:
+        names.popitem()
 
 
 def pass_on_clean_exit(pid: int) -> None:
@@ -43,7 +56,7 @@ def leave_forked_child(code: object) -> NoReturn:
     os._exit(code if isinstance(code, int) else int(code is not None))
 
 
-def finish_files() -> None:
+def finish_files(close: bool = True) -> None:
     """Write out what is held by files that the script has left open, from the outside inwards."""
     # By its type, since `isinstance` would wake any lazy proxy.
     files = [each for each in gc.get_objects() if issubclass(type(each), io.IOBase)]
@@ -53,7 +66,7 @@ def finish_files() -> None:
     encoders = [file for file in files if type(file).__module__ in _COMPRESSORS]
     steps = [file.flush for file in texts]
     steps += [file.flush for file in buffers]  # one may be around an encoder
-    steps += [file.close for file in encoders]
+    steps += [file.close for file in encoders if close]
     steps += [file.flush for file in buffers]
     for step in steps:
         with suppress(OSError, ValueError):  # it is closed already
