@@ -1,5 +1,6 @@
 """`--rank-adopt` takes the launchers that are built on `multiprocessing`."""
 
+import atexit
 import os
 import re
 import sys
@@ -21,13 +22,14 @@ FAULTS = {
     "test_fault[by_spawn-both_receive]": ("deadlock", "0,1", "dist.recv(torch.ones(1), 1 - rank)"),
     **{
         f"test_fault[by_{launcher}-rank_1_returns]": ("deadlock", "1", "finished without joining")
-        for launcher in ("spawn", "elastic", "pool")
+        for launcher in ("spawn", "elastic", "pool", "executor")
     },
     "test_fault[by_spawn-rank_1_raises]": ("error", "1", "ProcessRaisedException"),
     "test_fault[by_pool-rank_1_raises]": ("error", "1", "only rank 0 gets past this"),
     "test_fault[by_pool-rank_1_raises_last]": ("error", "1", "only rank 0 gets past this"),
     "test_fault[by_queue-rank_1_raises]": ("error", "1", "only rank 0 gets past this"),
     "test_fault[by_pool-rank_1_dies]": ("crash", "1", "SIGKILL"),
+    "test_fault[by_pool-never_waited_for]": ("deadlock", "1", "finished without joining"),
     "TestKeptPool::test_mismatch": ("mismatch", "0,1", "collective #2"),
     "TestKeptPool::test_second_mismatch": ("mismatch", "0,1", "collective #4"),
     "Continuous::test_2_mismatch": ("mismatch", "0,1", "int32[4]"),
@@ -82,7 +84,7 @@ def notice_on(session, test):
 def test_the_caller_sees_what_it_always_did(session):
     others = {name: each for name, each in session.results.items() if name not in FAULTS}
     assert others.pop("Continuous::test_4_after_an_error").outcome == "skipped"
-    assert len(others) == 24, session.output
+    assert len(others) == 26, session.output
     assert {name: each.text for name, each in others.items() if each.outcome != "passed"} == {}
 
 
@@ -108,6 +110,7 @@ def test_the_summary_counts_and_lists_what_was_not_watched(session):
 def test_a_fault_that_fails_no_test_is_mentioned(session):
     assert "taken as meant: mismatch" in notice_on(session, "test_mismatch_that_the_test_expects")
     assert "rank 1 failed" in notice_on(session, "test_error_that_nobody_asks_about")
+    assert "crash: rank 1" in notice_on(session, "test_death_that_nobody_asks_about")
 
 
 def test_options_and_the_count_under_xdist(tmp_path):
@@ -139,3 +142,11 @@ def test_a_copy_of_the_environment_is_no_read_of_the_current_tests_name():
     assert imports.inputs.variables == {"COLOUR"}
     assert not imports.inputs.differ({"PYTEST_CURRENT_TEST": "a"}, {"PYTEST_CURRENT_TEST": "b"})
     assert imports.inputs.differ({}, {"SHAPE": "round"})  # this file is the project's own
+
+
+def test_imports_that_no_fork_can_stand_in_for_are_noticed():
+    imports = Imports()
+    with imports.noting_inputs(), imports.noting_effects():
+        os.getenv("RANK")
+        atexit.unregister(atexit.register(lambda: None))
+    assert (imports.inputs.place_read, imports.has_exit_handler) == ("RANK", True)

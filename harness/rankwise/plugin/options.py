@@ -35,6 +35,13 @@ def on_command_line(config: pytest.Config, option: Option) -> str | None:
     return f"{option.flag}={value}" if option.metavar else option.flag
 
 
+def given_timeout(config: pytest.Config) -> float | None:
+    """For tests that have limits of their own, which only a limit that was asked for replaces."""
+    option = OPTIONS["timeout"]
+    given = on_command_line(config, option) or ini.values_of(config, [option.key])
+    return config.stash[KEY].timeout if given else None
+
+
 def read(config: pytest.Config) -> Options:
     values: dict[str, Any] = {}
     sources: dict[str, str] = {}  # how each value was given, for an error to quote

@@ -9,6 +9,7 @@ import os
 import random
 import signal
 import sys
+import time
 from concurrent.futures import ProcessPoolExecutor
 from datetime import timedelta
 
@@ -62,6 +63,12 @@ def rank_1_raises(rank):
 
 def rank_1_raises_last(rank):
     assert rank == 0, "only rank 0 gets past this"
+
+
+def never_waited_for(rank):
+    dist.barrier()
+    if rank == 0:
+        dist.all_reduce(torch.ones(1), async_op=True)
 
 
 def rank_1_dies(rank):
@@ -223,6 +230,15 @@ class Same:
             first.wait(3)
             assert pool.apply(total, [1]) == first.get() == 3
 
+    def test_wait_for_another_executor(self, store):
+        a, b, other = (ProcessPoolExecutor(1, SPAWN) for _ in range(3))
+        with a, b, other:
+            for future in [a.submit(join, 0, store), b.submit(join, 1, store)]:
+                future.result()
+            first = a.submit(total, 0)
+            other.submit(time.sleep, 4).result()
+            assert b.submit(total, 1).result() == first.result() == 3
+
     def test_no_group_surroundings(self, monkeypatch, tmp_path):
         monkeypatch.setitem(STATE, "changed", True)
         monkeypatch.setenv("SHAPE", "round")
@@ -273,11 +289,13 @@ FAULTS = [
     (by_spawn, rank_1_returns),
     (by_elastic, rank_1_returns),
     (by_pool, rank_1_returns),
+    (by_executor, rank_1_returns),
     (by_spawn, rank_1_raises),
     (by_pool, rank_1_raises),
     (by_pool, rank_1_raises_last),
     (by_queue, rank_1_raises),
     (by_pool, rank_1_dies),
+    (by_pool, never_waited_for),
 ]
 
 
@@ -288,6 +306,10 @@ def test_fault(launch, body, store):
 
 def test_error_that_nobody_asks_about(store):
     by_processes(rank_1_raises, store)
+
+
+def test_death_that_nobody_asks_about(store):
+    by_processes(rank_1_dies, store)
 
 
 def test_pytest_is_a_rank_itself(store):

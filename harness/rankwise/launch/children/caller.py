@@ -1,11 +1,13 @@
 """Tells from its stack whether the thread that runs the test is waiting for its children."""
 
+import itertools
 import sys
 from multiprocessing.pool import ApplyResult
 from types import FrameType
 from typing import NamedTuple
 
 from rankwise.backends import LONGEST_SHORT_TIMEOUT
+from rankwise.launch.children import internals
 from rankwise.rank import frames
 from rankwise.rank.idle_threads import WAITING_FILES
 
@@ -22,29 +24,34 @@ _ELASTIC_AGENT = "/torch/distributed/elastic/agent/server/api.py"
 class Waiting(NamedTuple):
     """A wait that only the children can end: it has no time limit, or a long one."""
 
-    result: "ApplyResult[object] | None" = None  # if it is for a pool's
-    sees_deaths: bool = False  # the launcher acts by itself when a child has died
+    backlog: internals.Backlog | None = None  # if it is for a pool's task
+    result: "ApplyResult[object] | None" = None  # if that pool is a `multiprocessing.Pool`
+    for_elastic: bool = False
 
 
 def waiting_of(thread: int) -> Waiting | None:
     stack = list(frames.outwards(sys._current_frames().get(thread)))
     if any(frame.f_code.co_filename.endswith(_ELASTIC_AGENT) for frame in stack):
-        return Waiting(sees_deaths=True)
+        return Waiting(for_elastic=True)
     if not (stack and stack[0].f_code.co_filename.endswith(_BLOCKING_FILES)):
         return None
-    in_multiprocessing, in_futures, result = False, False, None
-    for frame in stack:
-        file = frame.f_code.co_filename
-        if frames.origin(file) is not frames.Origin.PYTHON:
-            break
-        if _has_short_timeout(frame):
-            return None
-        in_multiprocessing |= "/multiprocessing/" in file
-        in_futures |= "/concurrent/futures/" in file
-        owner = frame.f_locals.get("self")
-        if isinstance(owner, ApplyResult):
-            result = owner
-    return Waiting(result, in_futures) if in_multiprocessing or in_futures else None
+    own = list(itertools.takewhile(_is_pythons, stack))
+    if any(map(_has_short_timeout, own)):
+        return None
+    for frame in own:
+        # `fs` is what `as_completed` and `wait` wait for.
+        futures = frame.f_locals.get("fs")
+        listed = list(futures) if isinstance(futures, set | list) else []
+        for awaited in (frame.f_locals.get("self"), *listed):
+            backlog = internals.backlog_behind(awaited)
+            if backlog:
+                return Waiting(backlog, awaited if isinstance(awaited, ApplyResult) else None)
+    in_multiprocessing = any("/multiprocessing/" in frame.f_code.co_filename for frame in own)
+    return Waiting() if in_multiprocessing else None
+
+
+def _is_pythons(frame: FrameType) -> bool:
+    return frames.origin(frame.f_code.co_filename) is frames.Origin.PYTHON
 
 
 def _has_short_timeout(frame: FrameType) -> bool:

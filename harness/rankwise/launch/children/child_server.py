@@ -77,6 +77,8 @@ class _ChildServer(ForkServer):
                 super()._warm_up()
         if threading.active_count() > 1:
             self._why_not_forked = "importing them starts a thread"
+        if self._imports.has_exit_handler:
+            self._why_not_forked = "importing them registers an exit handler"
         self._handlers = {each: signal.getsignal(each) for each in (signal.SIGCHLD, signal.SIGTERM)}
         # What they clean up is shared by all children, so the first to end must not.
         self._finalizers = internals.exit_finalizers()

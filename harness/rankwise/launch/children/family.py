@@ -3,11 +3,12 @@
 import os
 import weakref
 from collections.abc import Callable
+from multiprocessing.pool import Pool
 from multiprocessing.process import BaseProcess
 from typing import Any
 
 from rankwise.launch.children import arming, internals
-from rankwise.patching import patch
+from rankwise.patching import Patch, patch
 from rankwise.rank.child_messages import Terms
 
 
@@ -18,6 +19,9 @@ class Family:
         """`open_watcher` is called before each child starts."""
         self.exit_codes: dict[int, int] = {}  # those that a launcher has looked at
         self._task_queues: dict[int, weakref.ref[object]] = {}  # of the workers of pools
+        self.stopped: set[int] = set()  # by `terminate` or `kill`
+        self.dismissed: set[int] = set()  # the workers of pools that were ended with no task left
+        self._started: set[int] = set()
         own_pid, start = os.getpid(), BaseProcess.start
         exit_code_of: Any = vars(BaseProcess)["exitcode"].fget
 
@@ -41,7 +45,17 @@ class Family:
         self._patches = [
             patch(BaseProcess, "start", arm_and_start, reason="a child may become a rank"),
             patch(BaseProcess, "exitcode", property(note_exit_code), reason=reason),
+            _before(BaseProcess, "terminate", lambda process: self.stopped.add(process.pid)),
+            _before(BaseProcess, "kill", lambda process: self.stopped.add(process.pid)),
+            _before(Pool, "terminate", self._note_dismissal),
         ]
+
+    @property
+    def left_to_end(self) -> set[int]:
+        return self._started - self.stopped
+
+    def is_worker(self, pid: int) -> bool:
+        return pid in self._task_queues
 
     def works_for(self, pid: int, task_queue: object) -> bool:
         own = self._task_queues.get(pid)
@@ -51,8 +65,24 @@ class Family:
         for each in self._patches:
             each.undo()
 
+    def _note_dismissal(self, pool: Pool) -> None:
+        self.dismissed.update(internals.idle_workers_of(pool))
+
     def _note_start(self, pid: int, queue: "weakref.ref[object] | None") -> None:
+        self._started.add(pid)
+        self.stopped.discard(pid)
+        self.dismissed.discard(pid)
         self.exit_codes.pop(pid, None)
         self._task_queues.pop(pid, None)
         if queue:
             self._task_queues[pid] = queue
+
+
+def _before(owner: type, name: str, note: Callable[[Any], None]) -> Patch:
+    end = getattr(owner, name)
+
+    def note_and_end(self: object) -> None:
+        note(self)
+        end(self)
+
+    return patch(owner, name, note_and_end, reason="a rank that its launcher ends has not crashed")

@@ -3,6 +3,7 @@
 A fork can stand in for a new interpreter only if the imports would have gone the same way in that.
 """
 
+import atexit
 import os
 import random
 import sys
@@ -21,6 +22,10 @@ _READ_NATIVELY = (
     *("OPENBLAS_", "DNNL_", "ONEDNN_", "ATEN_", "C10_", "GLOG_", "TORCH_", "PYTORCH_", "CUDA_"),
 )
 _SET_FOR_EACH_TEST = ("PYTEST_CURRENT_TEST", "MASTER_PORT")
+_SET_BY_RANKS = (
+    *("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT"),
+)
+_TORCHS = (frames.Origin.TORCH, frames.Origin.C10D)
 _REASON = "a template serves only children whose imports would go the same way"
 
 
@@ -31,6 +36,7 @@ class Inputs:
     variables: set[str] = field(default_factory=set)
     every_variable: bool = False  # the project's own code went through them all
     directory: bool = False
+    place_read: str = ""  # a variable that a rank may set for itself, read outside torch
 
     def differ(self, one: Mapping[str, str], other: Mapping[str, str]) -> bool:
         """Whether the imports could tell two environments apart."""
@@ -58,6 +64,7 @@ class Imports:
 
     def __init__(self) -> None:
         self.inputs = Inputs()
+        self.has_exit_handler = False  # of the project's, which would clean up for all children
         self._written: dict[str, str | None] = {}
         self._scanner: _Asker | None = None  # the latest to go through all variables
         self._random_state: tuple[Any, ...] | None = None  # if a module seeded `random`
@@ -80,6 +87,7 @@ class Imports:
         with _undone(
             _spy(environ, "__setitem__", self._note_write),
             _spy(environ, "__delitem__", self._note_write),
+            _spy(atexit, "register", self._note_exit_handler),
             _spy(random, "seed", lambda *seed, **named: seeds.append(seed or named)),
         ):
             yield
@@ -103,6 +111,8 @@ class Imports:
     def _note_read(self, _: object, name: str | bytes) -> None:
         if _asker() != self._scanner:  # else it is fetching every value, as for a copy
             self.inputs.variables.add(os.fsdecode(name))
+            if name in _SET_BY_RANKS and frames.origin(_asker().file) not in _TORCHS:
+                self.inputs.place_read = os.fsdecode(name)
 
     def _note_scan(self, _: object) -> None:
         self._scanner = _asker()
@@ -113,6 +123,10 @@ class Imports:
 
     def _note_write(self, _: object, name: str | bytes, value: str | bytes | None = None) -> None:
         self._written[os.fsdecode(name)] = None if value is None else os.fsdecode(value)
+
+    def _note_exit_handler(self, /, *_: object, **__: object) -> None:
+        file = sys._getframe(2).f_code.co_filename
+        self.has_exit_handler |= frames.origin(file) is frames.Origin.USER
 
     def _note_torchs_seed(self, torch: Any) -> None:
         self._torchs_own_seed = torch.initial_seed()

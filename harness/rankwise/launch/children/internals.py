@@ -3,12 +3,13 @@
 import importlib
 import multiprocessing.context
 import multiprocessing.process
+import sys
 import weakref
 from collections.abc import Callable
 from multiprocessing import connection, forkserver, resource_tracker, spawn, util
-from multiprocessing.pool import ApplyResult
+from multiprocessing.pool import ApplyResult, Pool
 from multiprocessing.process import BaseProcess
-from typing import Any
+from typing import Any, NamedTuple
 
 from rankwise.patching import Patch, patch
 
@@ -65,14 +66,30 @@ def task_queue_of(process: BaseProcess) -> "weakref.ref[object] | None":
     return weakref.ref(_opened(process)._args[0]) if is_pool_worker(process) else None
 
 
-def task_queue_behind(result: ApplyResult[object]) -> object:
-    return getattr(_opened(result)._pool, "_inqueue", None)
+class Backlog(NamedTuple):
+    """The tasks of one pool that have not returned."""
+
+    task_queue: object
+    tasks: int
 
 
-def tasks_left_behind(result: ApplyResult[object]) -> int:
-    """How many tasks of this result's pool have not returned."""
-    jobs = list(_opened(result)._cache.values())
-    return sum(getattr(job, "_number_left", 1) for job in jobs)
+def backlog_behind(awaited: object) -> Backlog | None:
+    """That of the pool of processes to which a result, a future or a manager thread belongs."""
+    if isinstance(awaited, ApplyResult):
+        jobs = list(_opened(awaited)._cache.values())
+        tasks = sum(getattr(job, "_number_left", 1) for job in jobs)
+        return Backlog(getattr(_opened(awaited)._pool, "_inqueue", None), tasks)
+    executors = sys.modules.get("concurrent.futures.process")
+    for manager in list(getattr(executors, "_threads_wakeups", ())):
+        futures = [item.future for item in list(manager.pending_work_items.values())]
+        if any(awaited is each for each in (manager, *futures)):
+            return Backlog(manager.call_queue, len(futures))
+    return None
+
+
+def idle_workers_of(pool: Pool) -> list[int]:
+    """The pids of all its workers, if it has no task left."""
+    return [] if _opened(pool)._cache else [getattr(w, "pid", 0) for w in _opened(pool)._pool]
 
 
 def fail_tasks_behind(result: ApplyResult[object], error: Exception) -> None:

@@ -150,7 +150,11 @@ class WarmStarts:
         if modules and len(parcel.fds) <= MOST_FDS - child_server.OWN_FDS:
             with self._lock:
                 template = self._template_for(_contents_of(modules), environment)
-                if template:
+                guessed = modules[-1] not in parcel.modules
+                read = template.loaded.inputs.place_read if template and guessed else ""
+                if template and read:  # a task may set it first, and import that module later
+                    self._note_slow(template.contents, f"importing them reads {read}")
+                elif template:
                     return _WarmPopen(parcel, template, environment)
         return start_cold(parcel)
 

@@ -70,7 +70,9 @@ class Watcher:
                 raise RuntimeError("rankwise could not watch the ranks") from self._failure
             self._switchboard.take_news()
             worlds = list(self._switchboard.worlds)
-            watched = [world.watched for world in worlds if world.active]
+            for world in worlds:
+                world.dismiss(self._family.dismissed)
+            watched = [self._has_seen_all_of(world) for world in worlds if world.active]
             review = Review(any(watched), missed=not all(watched))
             if self._forced:
                 review = Review(watched=True, missed=False, verdict=self._forced, forced=True)
@@ -90,6 +92,11 @@ class Watcher:
             self._closed = True
             self._switchboard.close()
 
+    def _has_seen_all_of(self, world: World) -> bool:
+        """A pool that lives on may yet match a call in a later test, or never."""
+        pooled = any(self._family.is_worker(each.pid) for each in world.members.values())
+        return world.watched and not (pooled and world.has_unmatched_calls and not world.over)
+
     def _judged(self, review: Review, world: World, passed: bool) -> Review:
         codes = self._family.exit_codes
         if not passed:
@@ -97,8 +104,9 @@ class Watcher:
         verdict = world.hidden_fault(codes)
         if verdict and verdict.kind == "mismatch" and world.has_felt_mismatch(codes):
             return review._replace(excused=verdict)
-        if verdict is None and world.has_overlooked_error(codes):
-            return review._replace(overlooked=world.verdict(codes))
+        if verdict is None and world.has_overlooked_failure(codes, self._family.left_to_end):
+            stopped = dict.fromkeys(self._family.stopped, -signal.SIGTERM)
+            return review._replace(overlooked=world.verdict_on_wait({**stopped, **codes}))
         return review._replace(verdict=verdict)
 
     def _open(self) -> Terms:
@@ -155,7 +163,7 @@ class Watcher:
             return world.verdict_on_time(codes, self._timeout)
         awaited = self._rounds_awaited > _ROUNDS_WHILE_AWAITED
         if waiting and awaited and world.has_stood_still(_ROUNDS_WHILE_AWAITED):
-            if waiting.result and not self._holds_up_the_pool(world, waiting):
+            if not self._is_waiting_for(world, waiting):
                 return world.verdict_on_standstill(codes, idle_is_final=False)
             verdict = world.verdict_on_standstill(codes, idle_is_final=True)
             if verdict is None and self._is_awaited_in_vain(world, waiting):
@@ -165,23 +173,21 @@ class Watcher:
             return world.verdict_on_standstill(codes, idle_is_final=False)
         return None
 
-    def _holds_up_the_pool(self, world: World, waiting: Waiting) -> bool:
-        """Whether each task that the awaited pool has left is with a rank that is not idle."""
-        if waiting.result is None:
-            return False
-        queue = internals.task_queue_behind(waiting.result)
-        holders = [*world.at_work(), *(each for each in world.members.values() if each.died)]
-        held = sum(self._family.works_for(holder.pid, queue) for holder in holders)
-        return 0 < internals.tasks_left_behind(waiting.result) <= held
+    def _is_waiting_for(self, world: World, waiting: Waiting) -> bool:
+        """Whether only this world can end the wait, so that its idle ranks get no more to do."""
+        members = world.members.values()
+        if waiting.backlog is None:
+            others = internals.live_children() - {each.pid for each in members}
+            return waiting.for_elastic or not others
+        holders = [*world.at_work(), *(each for each in members if each.died)]
+        queue, tasks = waiting.backlog
+        return 0 < tasks <= sum(self._family.works_for(each.pid, queue) for each in holders)
 
     def _is_awaited_in_vain(self, world: World, waiting: Waiting) -> bool:
-        """Whether a rank has ended without its result, and no process is left to give one."""
-        members = world.members.values()
-        failed = any(each.died or (each.gone and each.error) for each in members)
-        if not failed or world.at_work() or waiting.sees_deaths:
-            return False
-        others = internals.live_children() - {each.pid for each in members if each.idle}
-        return waiting.result is not None or not others
+        """Whether a rank has ended without its result, and its launcher will never notice."""
+        notices = waiting.for_elastic or (waiting.backlog and not waiting.result)
+        failed = any(each.died or (each.gone and each.error) for each in world.members.values())
+        return failed and not (notices or world.at_work())
 
     def _end(self, world: World, verdict: Verdict, waiting: Waiting | None) -> None:
         """Idle ranks are spared: one of a pool's holds the lock on its queue."""
@@ -191,7 +197,7 @@ class Watcher:
             with suppress(ProcessLookupError):
                 os.kill(member.pid, signal.SIGKILL)
         world.judged = False
-        if waiting and waiting.result and self._holds_up_the_pool(world, waiting):
+        if waiting and waiting.result and self._is_waiting_for(world, waiting):
             internals.fail_tasks_behind(waiting.result, _failure_for(verdict))
 
     def _raise_verdict(self, *_: object) -> None:

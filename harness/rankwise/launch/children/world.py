@@ -6,7 +6,7 @@ failed is therefore only supposed, on a copy of the judge, each time that a verd
 
 import copy
 import signal
-from collections.abc import Mapping
+from collections.abc import Mapping, Set
 from dataclasses import dataclass
 
 from rankwise.launch.template import describe_exit
@@ -74,6 +74,11 @@ class World:
         self.members[rank].idle = False
         self.stir()
 
+    def dismiss(self, pids: Set[int]) -> None:
+        """Note that these were terminated when they had no task left, which is a regular end."""
+        for member in self.members.values():
+            member.left = member.left or member.pid in pids
+
     def stir(self) -> None:
         for member in self.members.values():
             member.rounds = 0
@@ -92,6 +97,11 @@ class World:
         """Whether a call is unmatched, or a rank has failed."""
         failed = any(member.error or member.died for member in self.members.values())
         return self.judged and (self._judge.wants_statuses or failed)
+
+    @property
+    def has_unmatched_calls(self) -> bool:
+        ledger = self._judge.evidence.ledger
+        return any(need.ranks for need in ledger.leftovers().values())
 
     def at_work(self) -> list[Member]:
         return [each for each in self.members.values() if not (each.gone or each.idle)]
@@ -151,11 +161,12 @@ class World:
                 return True
         return False
 
-    def has_overlooked_error(self, codes: ExitCodes) -> bool:
-        """Whether an exception has ended a rank whose exit code nobody has looked at."""
-        ended = [member for member in self.members.values() if member.gone and member.left]
-        asked = any(codes.get(member.pid) for member in self.members.values())
-        return not asked and any(member.error and member.pid not in codes for member in ended)
+    def has_overlooked_failure(self, codes: ExitCodes, left_to_end: Set[int]) -> bool:
+        """Whether a rank has failed by itself, and nobody has looked at its exit code."""
+        members = self.members.values()
+        failed = {each.pid for each in members if each.died or (each.gone and each.error)}
+        asked = any(codes.get(each.pid) for each in members)
+        return not asked and bool(failed.intersection(left_to_end).difference(codes))
 
     def move_on(self) -> None:
         """Begin the next phase or test."""
@@ -164,7 +175,9 @@ class World:
         evidence.ledger.drop_complete_disputes()
         evidence.races.clear()
         died = any(member.died for member in self.members.values())
-        if evidence.disagree or evidence.streams.ring or died:
+        failed = any(member.error for member in self.members.values())
+        out_of_step = evidence.disagree or (failed and self.has_unmatched_calls)
+        if out_of_step or evidence.streams.ring or died:
             self.judged = False
         for member in self.members.values():
             member.error = None

@@ -12,7 +12,6 @@ import pytest
 from rankwise.launch.children.warm import WarmStarts
 from rankwise.launch.children.watcher import Review, Watcher
 from rankwise.launch.outcome import Finding
-from rankwise.launch.settings import DEFAULT_TIMEOUT
 from rankwise.plugin import options, reports
 from rankwise.plugin.adopt import tally, torch_internals
 from rankwise.plugin.pytest_process import merging, reproduce, summary
@@ -26,8 +25,7 @@ class Children:
     def __init__(self, config: pytest.Config) -> None:
         chosen = config.stash[options.KEY]
         self._pid = os.getpid()
-        timeout = None if chosen.timeout == DEFAULT_TIMEOUT else chosen.timeout
-        self._watcher = Watcher(timeout, chosen.strict)
+        self._watcher = Watcher(options.given_timeout(config), chosen.strict)
         forks = chosen.start != "spawn" and sys.platform == "linux"
         self._warm = WarmStarts() if forks else None
         self._outside_tests: list[str] = []  # notices

@@ -15,8 +15,8 @@ import pytest
 
 from rankwise.launch.attempt import Attempt
 from rankwise.launch.failure import RankFailure
-from rankwise.launch.settings import DEFAULT_TIMEOUT
 from rankwise.patching import patch
+from rankwise.plugin import options
 from rankwise.plugin.adopt import torch_internals
 from rankwise.plugin.adopt.eligibility import LEFT_TO_TORCH
 from rankwise.plugin.adopt.launch import Inheritance, RunAdopted
@@ -101,7 +101,7 @@ class AdoptedRun(ItemRun):
 
     def _start(self, case: Case) -> None:
         seconds, particular = torch_internals.timeout_of(case)
-        if not particular and self._options.timeout != DEFAULT_TIMEOUT:
+        if not particular and options.given_timeout(self.item.config):
             seconds = self._options.timeout
         check = self._options.selection.defaults.get("check", True)
         self.plan = replace(self.plan, size=int(case.world_size), timeout=seconds, check=check)
