@@ -31,13 +31,11 @@ def _refuse_save_pretrained(
     module: nn.Module, state: dict[str, Any], prefix: str, metadata: object
 ) -> None:
     """Hugging Face's models write the first rank's state dict, whatever it holds."""
-    frame = inspect.currentframe()
-    while frame is not None and frame.f_code.co_name != "save_pretrained":
-        frame = frame.f_back
-    if frame is None:
+    model = _model_in_save_pretrained()
+    if model is None:
         return
     # A model of PEFT's writes only its adapters.
-    adapters = getattr(frame.f_locals.get("self"), "peft_config", None)
+    adapters = getattr(model, "peft_config", None)
     for name, parameter in module.named_parameters():
         layout = layout_of(parameter)
         if layout is None or (adapters and not set(adapters) & set(name.split("."))):
@@ -47,6 +45,21 @@ def _refuse_save_pretrained(
                 f"save_pretrained would write one rank's shard of {prefix}{name}. Call it inside "
                 "summon_full_params, or pass it state_dict=shardwise.full_state_dict(model)."
             )
+
+
+def _model_in_save_pretrained() -> nn.Module | None:
+    """The module whose `save_pretrained` asks for a state dict, unless it asks through us."""
+    frame = inspect.currentframe()
+    while frame is not None:
+        source = frame.f_globals.get("__name__", "")
+        if source != __name__ and source.startswith("shardwise."):
+            return None
+        if frame.f_code.co_name == "save_pretrained":
+            model = frame.f_locals.get("self")
+            if isinstance(model, nn.Module):
+                return model
+        frame = frame.f_back
+    return None
 
 
 def _stamp(module: nn.Module, state: dict[str, Any], prefix: str, metadata: object) -> None:
