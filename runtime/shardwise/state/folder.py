@@ -3,10 +3,12 @@
     .metadata            the index: torch's metadata, then a manifest of the files, then a checksum
     save-<id>/           the data of one save, which is never written again
     save-<id>.pending    the next index, from the start of that save until it replaces `.metadata`
+    save-<id>.replaces   the files of the index before it, from then until they are removed
 
 Torch reads the metadata and ignores what follows it, so its own tools open the folder too.
 """
 
+import contextlib
 import hashlib
 import json
 import os
@@ -14,14 +16,15 @@ import re
 import shutil
 import struct
 import uuid
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 INDEX = ".metadata"
 VERSION = 2
 
-_SAVE = re.compile(r"(save-[0-9a-f]{32})(\.pending)?")
-_VERSION_1_DATA = re.compile(r"__\d+_\d+\.distcp")
+_UNFINISHED = re.compile(r"(save-[0-9a-f]{32})\.(pending|replaces)")
+_DATA = re.compile(r"(save-[0-9a-f]{32}/)?__\d+_\d+\.distcp")
 # The index ends with the manifest's length, the SHA-256 of all before the length, and a mark.
 _MARK = b"shardwise"
 _END = struct.Struct(f"<Q32s{len(_MARK)}s")
@@ -72,13 +75,17 @@ def checksum(file: Path) -> str:
     return digest.hexdigest()
 
 
-def begin(folder: Path) -> str:
+def begin(folder: Path, version_1_files: Sequence[str] = ()) -> str:
     """Make room for a new save, and return its name."""
     folder.mkdir(parents=True, exist_ok=True)
     # What interrupted saves have left could otherwise fill the disk before one succeeds.
     sweep(folder)
     save = f"save-{uuid.uuid4().hex}"
     _pending(folder, save).touch()
+    older = list(version_1_files)
+    with contextlib.suppress(FileNotFoundError, ValueError):  # no index, or one that names nothing
+        older += read_index(folder).files
+    _replaces(folder, save).write_text("\n".join(older))
     (folder / save).mkdir()
     return save
 
@@ -111,9 +118,11 @@ def commit(folder: Path, save: str, metadata: bytes, files: dict[str, str]) -> N
 
 
 def sweep(folder: Path, only: str | None = None) -> None:
-    """Remove the data of every save but the checkpoint's, or of `only` one. Other files stay."""
-    names = os.listdir(folder)
-    saves = {match[1] for match in map(_SAVE.fullmatch, names) if match}
+    """Clear up after every unfinished save, or `only` one. Other files stay.
+
+    If a save has become the checkpoint, the data that it replaced goes. If not, its own does.
+    """
+    saves = {match[1] for match in map(_UNFINISHED.fullmatch, os.listdir(folder)) if match}
     if only is not None:
         saves &= {only}
     # Once its pending index is gone, a save that is not the checkpoint can never become it.
@@ -121,18 +130,34 @@ def sweep(folder: Path, only: str | None = None) -> None:
         if _pending(folder, save).exists():
             _pending(folder, save).unlink(missing_ok=True)
     try:
-        index = read_index(folder)
+        current = read_index(folder).save
     except FileNotFoundError:
-        index = Index(b"", None, {})
+        current = None
     except ValueError:  # it does not say which data is its own
         return
     for save in sorted(saves):
-        # An index that has lost its end still names its files.
-        if save.encode() not in index.metadata and (folder / save).exists():
+        if save == current:
+            _remove_replaced(folder, save)
+        elif (folder / save).exists():
             shutil.rmtree(folder / save)
-    if index.save is not None and only is None:
-        for name in sorted(filter(_VERSION_1_DATA.fullmatch, names)):
-            (folder / name).unlink(missing_ok=True)
+        _replaces(folder, save).unlink(missing_ok=True)
+
+
+def _remove_replaced(folder: Path, save: str) -> None:
+    try:
+        names = _replaces(folder, save).read_text().splitlines()
+    except FileNotFoundError:  # another save has cleared up
+        return
+    files = [folder / name for name in names if _DATA.fullmatch(name)]
+    for file in files:
+        file.unlink(missing_ok=True)
+    for older in {file.parent for file in files} - {folder}:
+        if older.exists() and not os.listdir(older):
+            older.rmdir()
+
+
+def _replaces(folder: Path, save: str) -> Path:
+    return folder / f"{save}.replaces"
 
 
 def _pending(folder: Path, save: str) -> Path:

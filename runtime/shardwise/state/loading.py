@@ -48,10 +48,10 @@ def load(
     with team.all_or_none():
         stored.verify(team)
     with team.all_or_none():
-        check_fits(stored.outline(), entries, strict=strict)
+        check_fits(stored.outline(entries), entries, strict=strict)
         state = stored.read(module, entries, team, with_optimizer=optimizer is not None)
     load_pieces(module, state, optimizer, team, strict=strict)
-    return unmatched(stored.outline(), entries)
+    return unmatched(stored.outline(entries), entries)
 
 
 def _load_weights(

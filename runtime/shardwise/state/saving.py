@@ -25,7 +25,7 @@ def save(
     Whatever interrupts it, the folder holds the checkpoint that it had before, or the new one.
     """
     # Torch's checkpoint package takes a second to import.
-    from shardwise.state import storage
+    from shardwise.state import storage, stored
 
     team = team_of(module)
     with team.all_or_none():
@@ -41,7 +41,7 @@ def save(
     first, name = team.rank == 0, ""
     with team.all_or_none():
         if first:
-            name = folders.begin(folder)
+            name = folders.begin(folder, stored.version_1_files(folder))
     try:
         name = team.from_first(name)
         with team.all_or_none():

@@ -1,4 +1,4 @@
-"""A checkpoint on the disk, of either version, as `load` sees it."""
+"""A checkpoint on the disk, of either version, as `load` and the next `save` see it."""
 
 import hashlib
 import io
@@ -11,8 +11,8 @@ import torch
 from torch import nn
 
 from shardwise import comm
+from shardwise.state import extra, parts
 from shardwise.state import folder as folders
-from shardwise.state import parts
 from shardwise.state.convert import to_piece
 from shardwise.state.entries import has_values
 from shardwise.state.storage import Place, Reader
@@ -47,9 +47,9 @@ class Stored:
             if not intact:
                 raise folders.damaged(self._folder, f"{name} has changed, or is of another save")
 
-    def outline(self) -> dict[str, Any]:
+    def outline(self, entries: Mapping[str, Any]) -> dict[str, Any]:
         """The model's keys. Tensors have their shapes, but neither memory nor values."""
-        outline = {}
+        outline: dict[str, Any] = dict.fromkeys(self._hollow(entries))
         for place in self._within("model"):
             blank = self._reader.blank(place)
             key = str(place[len(self._root) + 1])
@@ -80,8 +80,21 @@ class Stored:
                 owner = parameters.get(str(place[depth + 2])) if is_state else None
                 if owner is not None or not is_state:
                     targets[place] = self._target(place, owner, team)
-        values = self._reader.read(targets)
-        return {"model": {}, **_nested({place[depth:]: value for place, value in values.items()})}
+        state: dict[str, Any] = {}
+        model: dict[str, dict[Place, Any]] = {key: {} for key in self._hollow(entries)}
+        for place, value in self._reader.read(targets).items():
+            if place[depth] == "model":
+                model.setdefault(str(place[depth + 1]), {})[place[depth + 2 :]] = value
+            else:
+                _put(state, place[depth:], value)
+        state["model"] = {key: extra.unflatten(key, model[key], entries[key]) for key in model}
+        return state
+
+    def _hollow(self, entries: Mapping[str, Any]) -> list[str]:
+        """The keys of extra state, such as `{}`, that leaves no trace in version 1."""
+        if self._index.save is not None:
+            return []
+        return [key for key, entry in entries.items() if extra.is_hollow(entry)]
 
     def _target(
         self, place: Place, owner: torch.Tensor | None, team: comm.Team
@@ -118,6 +131,29 @@ class Stored:
             raise folders.damaged(self._folder, f"{folders.INDEX} has lost its manifest")
 
 
+def version_1_files(folder: Path) -> list[str]:
+    """The data that an index with no manifest names. Raises unless a save may replace it all."""
+    try:
+        index = folders.read_index(folder)
+    except (FileNotFoundError, ValueError):  # there is none, or it has our mark
+        return []
+    if index.save is not None:
+        return []
+    refusal = ValueError(
+        f"{folder} holds a checkpoint that is not shardwise's alone, or is damaged, and a save "
+        "would destroy it. Nothing was saved. Pass another folder, or remove that checkpoint."
+    )
+    try:
+        reader = Reader(folder, index.metadata)
+        version = reader.read({("version",): None})["version",]
+    except Exception as error:
+        raise refusal from error
+    keys = {place[0] for place in reader.places}
+    if version != 1 or keys - {"optimizer"} != {"version", "model"}:
+        raise refusal
+    return sorted({name for name, _, _ in reader.spans()})
+
+
 def _archives_are_intact(file: Path, spans: list[tuple[int, int]]) -> bool:
     """Version 1 has no checksums of ours, but torch writes each item as a zip archive with some."""
     with file.open("rb") as stream:
@@ -133,13 +169,7 @@ def _archives_are_intact(file: Path, spans: list[tuple[int, int]]) -> bool:
     return True
 
 
-def _nested(values: Mapping[Place, Any]) -> Any:
-    """Undo torch's flattening, which makes a place of each dict's key and each list's index."""
-    if () in values:
-        return values[()]
-    branches: dict[str | int, dict[Place, Any]] = {}
-    for place, value in values.items():
-        branches.setdefault(place[0], {})[place[1:]] = value
-    if branches and all(isinstance(step, int) for step in branches):
-        return [_nested(branches[step]) for step in sorted(branches)]
-    return {step: _nested(branch) for step, branch in branches.items()}
+def _put(state: dict[Any, Any], place: Place, value: object) -> None:
+    for step in place[:-1]:
+        state = state.setdefault(step, {})
+    state[place[-1]] = value

@@ -1,5 +1,6 @@
 """`save` is all or nothing, and `load` takes only what is whole and fits."""
 
+import collections
 import copy
 import json
 import shutil
@@ -75,6 +76,44 @@ def test_a_save_replaces_an_older_checkpoint_and_nothing_else(shared_tmp_path):
         assert_opens_as(shared_tmp_path, seed)
         names = sorted(path.name[:5] for path in shared_tmp_path.iterdir())
         assert names == [".meta", "confi", "save-"]
+
+
+def test_a_save_removes_only_what_the_replaced_index_named(shared_tmp_path):
+    def add(name):
+        path = shared_tmp_path / name
+        on_rank0(lambda: (path.parent.mkdir(exist_ok=True), path.touch()))
+        return path
+
+    save_version_1(shared_tmp_path, build(1))
+    theirs = [add("__9_0.distcp"), add(f"save-{'0' * 32}/__0_0.distcp")]
+    sw.save(shared_tmp_path, build(2))
+    theirs += [add("__0_0.distcp"), add(f"{folders.read_index(shared_tmp_path).save}/notes")]
+    sw.save(shared_tmp_path, build(3))
+    ours = [shared_tmp_path / name for name in folders.read_index(shared_tmp_path).files]
+    files = {path for path in shared_tmp_path.rglob("*") if path.is_file()}
+    assert files == {shared_tmp_path / ".metadata", *ours, *theirs}
+
+
+def test_a_save_refuses_a_checkpoint_that_is_not_ours(shared_tmp_path):
+    def contents():
+        return {path: path.is_dir() or path.read_bytes() for path in shared_tmp_path.rglob("*")}
+
+    model = build(1)
+    ours = sw.sharded_state_dict(model)
+    states = {
+        "other": {"ema": torch.ones(3), "loader": 5},
+        "alike": {"version": 7, "model": plain(1).state_dict()},
+        "beside": {**ours, "step": 3},
+        "around": {"train": ours, "step": 3},
+    }
+    for name, state in states.items():
+        dcp.save(state, checkpoint_id=shared_tmp_path / name)
+    on_rank0(lambda: (shared_tmp_path / ".metadata").write_text("no checkpoint"))
+    before = contents()
+    for name in [*states, "."]:
+        with pytest.raises(ValueError, match="would destroy it"):
+            sw.save(shared_tmp_path / name, model)
+    assert contents() == before
 
 
 def test_a_rank_that_cannot_write_leaves_the_older_checkpoint(rank, shared_tmp_path):
@@ -202,6 +241,57 @@ class Versioned(nn.Linear):
         self.notes = notes
         if not self.accepts and notes["seen"]:
             raise ValueError("unknown notes")
+
+
+def with_notes(notes):
+    model = Versioned()
+    model.notes = notes
+    return sw.shard_module(model)
+
+
+def test_extra_state_of_version_1_opens_whole(shared_tmp_path):
+    def examples(value):
+        tensor = torch.full([2], value)
+        return [
+            {0: value, 1: {(2, 3): value}},
+            {},
+            {"a": {}, "b": value, "c": []},
+            [{}, tensor[:1], {4: value}, [{}]],
+            collections.Counter({5: value}),
+        ]
+
+    for number, (saved, fresh) in enumerate(zip(examples(1.0), examples(0.0), strict=True)):
+        save_version_1(shared_tmp_path / str(number), with_notes(saved))
+        model = with_notes(fresh)
+        assert sw.load(shared_tmp_path / str(number), model) == ([], [])
+        assert repr(model.notes) == repr(saved)
+
+
+def test_extra_state_of_version_1_that_the_module_has_no_form_for(shared_tmp_path):
+    save_version_1(shared_tmp_path, with_notes({"seen": {}, "best": {"loss": 1.0}}))
+    model = with_notes({"seen": {}})
+    sw.load(shared_tmp_path, model)
+    assert model.notes == {"seen": {}, "best": {"loss": 1.0}}
+    with pytest.raises(ValueError, match=r"nothing of _extra_state\.seen"):
+        sw.load(shared_tmp_path, with_notes({"seen": {"a": 1}}))
+    save_version_1(shared_tmp_path, with_notes({0: 1.0}))
+    with pytest.raises(ValueError, match=r"whether the key of _extra_state\.0 was a number"):
+        sw.load(shared_tmp_path, with_notes({}))
+
+
+def test_a_programs_own_save_pretrained_is_not_refused(shared_tmp_path):
+    class Pretrained(nn.Sequential):
+        def save_pretrained(self):
+            sw.save(shared_tmp_path, self)
+            sw.load_sharded_state_dict(self, sw.sharded_state_dict(self))
+            return sw.full_state_dict(self)
+
+    def save_pretrained():
+        return model.state_dict()
+
+    model = sw.shard_module(Pretrained(*plain(1)))
+    torch.testing.assert_close(model.save_pretrained(), plain(1).state_dict())
+    torch.testing.assert_close(save_pretrained(), model.state_dict())
 
 
 def test_a_module_that_refuses_its_state_on_one_rank_changes_nothing(
