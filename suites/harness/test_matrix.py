@@ -93,7 +93,7 @@ def test_tox_crosses_each_profile_with_each_rank_count(tox):
 
 def test_every_job_with_tests_writes_reports_and_fails_if_none_ran(tox):
     for name in tox.keys() - {"tox", "lint", "type"}:
-        tests, guard = commands_of(tox[name])
+        tests, guard, *_ = commands_of(tox[name])  # the soak has a second run
         assert f"--junitxml=reports/{name}/junit.xml" in tests
         assert f"--rank-trace=reports/{name}/traces" in tests
         assert guard[1:] == [".ci/require_tests.py", f"reports/{name}/junit.xml"]

@@ -6,11 +6,10 @@ import warnings
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, ExitStack
 from types import TracebackType
-from weakref import WeakSet
 
 from torch import nn
 
-from rankwise.numerics import internals, names, report
+from rankwise.numerics import carrying, internals, names, report
 from rankwise.numerics.exchange import Exchange
 from rankwise.numerics.points import Timeline
 from rankwise.numerics.recorder import Naming, Recorder
@@ -18,9 +17,6 @@ from rankwise.numerics.records import Pass
 from rankwise.numerics.search import Findings, Search
 from rankwise.numerics.values import is_distributed
 from rankwise.verdict.text import name_ranks
-
-# The references that have taken a step in a block, and so may begin the next one a little apart.
-_trained: WeakSet[nn.Module] = WeakSet()
 
 
 def compare(
@@ -109,9 +105,8 @@ class _Comparison:
         __tracebackhide__ = True
         model.finish()
         reference.finish()
-        reference.history.trained |= self._reference in _trained
-        if reference.history.steps[0].stepped:
-            _trained.add(self._reference)
+        owner = self._stages[0] if self._stages else self._reference
+        carrying.take_over(owner, self._reference, reference.history)
         with internals.plain_cpu_arithmetic():
             shared = exchange.share((model.history, reference.history, self._rtol))
             models, references, rtols = zip(*shared, strict=True)
@@ -130,7 +125,10 @@ class _Comparison:
                     )
             timeline = Timeline(models, references)
             search = Search(timeline, exchange, self._rtol, model.values, reference.values)
-            return search.run(), timeline
+            findings = search.run()
+        errors = {} if report.unequal_steps(timeline) else findings.errors
+        carrying.leave(owner, self._reference, reference.history, errors)
+        return findings, timeline
 
     def _conclude(self, findings: Findings, timeline: Timeline) -> None:
         __tracebackhide__ = True

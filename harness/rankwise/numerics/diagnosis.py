@@ -19,6 +19,7 @@ class Difference:
     layout: Layout
     error: float  # the norm of the difference
     wrong: tuple[int, ...]  # the ranks whose part is off
+    alike: bool = False  # several ranks hold all of it, with the same values
 
     missing: float = 0.0  # the share of the reference that no rank holds
     apart: bool = False  # each is near the reference, but replicas differ: `error` is by how much
@@ -35,7 +36,8 @@ class Difference:
 
 def diagnose(fit: Fit, allowed: float) -> Difference:
     """`fit` is the plainest layout of the pieces, and it does not agree."""
-    found = Difference(fit.layout, fit.error, _wrong_ranks(fit, allowed))
+    alike = len(fit.pieces) > 1 and not fit.layout.cut and not fit.spread[0]
+    found = Difference(fit.layout, fit.error, _wrong_ranks(fit, allowed), alike)
     if fit.error <= allowed:
         return replace(found, missing=fit.missing)
     if math.isinf(fit.error):

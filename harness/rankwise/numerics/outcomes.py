@@ -1,11 +1,12 @@
 """Judges one point, given its values. Pure functions."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import torch
 
-from rankwise.numerics import placing, tolerance
+from rankwise.numerics import masks, placing, tolerance
 from rankwise.numerics.diagnosis import Difference, diagnose
 from rankwise.numerics.distance import as_real, magnitude
 from rankwise.numerics.layouts import Layout, Places
@@ -75,7 +76,39 @@ def judge(
         rank: [as_real(values, double=double) for values in calls]
         for rank, calls in references.items()
     }
+    found = _match(point, wholes, pieces, allowance, known, order)
+    mask = min(record.mask for record in point.expected)
+    if found is not None and found.agrees and _have_the_same_masks(wholes, pieces, mask):
+        wholes = {
+            rank: [masks.without(values, mask) for values in calls]
+            for rank, calls in wholes.items()
+        }
+        pieces = [replace(piece, values=masks.without(piece.values, mask)) for piece in pieces]
+        found = _match(point, wholes, pieces, allowance, known, order)
 
+    if found is None:
+        return Incomparable(point.positions[0])
+    if not found.agrees:
+        return _differs(point, found, allowance)
+    return _replicas_differ(point, found, allowance) or _agreed(point, found)
+
+
+def _have_the_same_masks(wholes: Values, pieces: Sequence[Piece], mask: float) -> bool:
+    """Large values that were computed, and so are not exactly equal, belong in the norm."""
+    if math.isinf(mask):
+        return False
+    theirs = masks.values_in((values for calls in wholes.values() for values in calls), mask)
+    return theirs == masks.values_in((piece.values for piece in pieces), mask)
+
+
+def _match(
+    point: Point,
+    wholes: Values,
+    pieces: Sequence[Piece],
+    allowance: Allowance,
+    known: Places | None,
+    order: Mapping[str, int],
+) -> Match | None:
     def attempt(expected: Sequence[torch.Tensor], parts: Sequence[Piece]) -> Match | None:
         addends = point.kind is Pass.FORWARD
         return match(expected, assemble(parts), allowance.of, addends=addends, known=known)
@@ -94,12 +127,7 @@ def judge(
         covered = point.pieces.keys() <= point.references.keys()
         if covered and all(one is not None and one.agrees for one in each):
             found = each[0]
-
-    if found is None:
-        return Incomparable(point.positions[0])
-    if not found.agrees:
-        return _differs(point, found, allowance)
-    return _replicas_differ(point, found, allowance) or _agreed(point, found)
+    return found
 
 
 def _last_stage(point: Point, pieces: Sequence[Piece], order: Mapping[str, int]) -> list[Piece]:

@@ -94,15 +94,35 @@ class Timeline:
             for record in recorded.records[kind]:
                 point_of(record).pieces.setdefault(rank, []).append(record)
         paired = [point for point in points.values() if self._is_paired(point)]
-        return sorted(filter(self._has_changed, paired), key=lambda point: point.positions[0])
+        changed = [point for point in paired if self._has_changed(point)]
+        if kind is Pass.BACKWARD:
+            changed = self._without_unapplied(step, changed)
+        return sorted(changed, key=lambda point: point.positions[0])
+
+    def _without_unapplied(self, step: int, gradients: list[Point]) -> list[Point]:
+        """Where optimisers take turns, as in a GAN, the others' gradients need no reduction."""
+        if not self.reference_step(step).rules:
+            return gradients
+        sides = _steps([*self.models, *self.references], step)
+        now = {name for _, recorded in sides for name in recorded.rules}
+        ever = {name for recorded in self.references[0].steps for name in recorded.rules}
+        unapplied = ever - now
+        for point in gradients:
+            if point.name in unapplied:
+                self.left_out[point.subject] = "in some steps, no optimiser applied it"
+        return [point for point in gradients if point.name not in unapplied]
 
     def _has_gradients(self, step: int) -> bool:
         models = [recorded for _, recorded in _steps(self.models, step)]
         reference = self.reference_step(step)
-        if reference.indirect or any(recorded.indirect for recorded in models):
-            self.left_out["gradients"] = "the optimiser steps other tensors than the parameters"
-            return False
         ours, theirs = any(map(_holds_gradients, models)), _holds_gradients(reference)
+        if any(recorded.indirect for recorded in (reference, *models)):
+            # Master weights may get gradients that are reduced or unscaled on the way. An optimiser
+            # that leads to no update has nothing to do with the model.
+            updated = any(recorded.moved or recorded.rules for recorded in (reference, *models))
+            if updated or ours != theirs:
+                self.left_out["gradients"] = "the optimiser steps other tensors than the parameters"
+                return False
         if reference.backward and not (ours or theirs):
             self.left_out["gradients"] = "they were cleared before a step or the end of the block"
         # Without a backward, what the gradients hold is left over from an earlier step.

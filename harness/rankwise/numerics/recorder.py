@@ -1,6 +1,7 @@
 """Records one model's outputs, gradients and parameters on one rank, through hooks."""
 
 import math
+import threading
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack
@@ -14,7 +15,7 @@ from torch.optim.optimizer import (
     register_optimizer_step_pre_hook,
 )
 
-from rankwise.numerics import internals, names, sensitivity
+from rankwise.numerics import internals, masks, names, sensitivity
 from rankwise.numerics.distance import as_real, magnitude
 from rankwise.numerics.records import History, Pass, Record, Rule, Step
 from rankwise.numerics.values import Unreadable, checksum, read, tensors_in
@@ -48,6 +49,7 @@ class Recorder:
         self._trees = [list(names.named_modules(root)) for root in roots]
         self._naming, self._is_reference = naming, is_reference
         self._hooks = ExitStack()
+        self._thread = threading.current_thread()
         self._first_parameters = list(self._parameters())
         self._modules: dict[int, tuple[str, frozenset[str]]] = {}
         self._stack: list[_Call] = []
@@ -122,6 +124,8 @@ class Recorder:
             linear = isinstance(optimizer, torch.optim.SGD)
             for name, group in held:
                 self._step.rules[name] = Rule(float(group.get("lr") or 0), linear)
+        elif threading.current_thread() is not self._thread:
+            return  # thread ranks share torch's global hooks, so this is another rank's step
         elif self._runs and not self._has_optimizer and self.twin is not None:
             trainable = any(parameter.requires_grad for _, parameter in self._first_parameters)
             # A frozen stage of a pipeline has no optimiser, and keeps step with the reference.
@@ -150,6 +154,7 @@ class Recorder:
             copies[name] += 1
             record = self._record(name, parameter, self._latest.get(key))
             if record is not None:
+                self._step.moved |= record is not self._latest.get(key, record)
                 self._latest[key] = record
                 self._step.records[kind].append(record)
 
@@ -266,7 +271,7 @@ class Recorder:
             record = self._record(name, tensor, label=f"{name} output{path}".lstrip())
             if record is not None:
                 record = replace(
-                    record,
+                    self._with_masks(record),
                     path=path,
                     call=self._calls[name],
                     run=self._runs - 1,
@@ -277,6 +282,16 @@ class Recorder:
                 )
                 self._step.records[Pass.FORWARD].append(record)
         self._calls[name] += 1
+
+    def _with_masks(self, record: Record) -> Record:
+        if record.slot is None or record.norm < masks.LEAST or not record.dtype.is_floating_point:
+            return record
+        with internals.outside_dispatch_modes():
+            values = as_real(self.values[record.slot])
+            mask = masks.threshold(values)
+            if math.isinf(mask):
+                return record
+            return replace(record, mask=mask, norm=magnitude(masks.without(values, mask)))
 
     def _record(
         self, name: str, tensor: torch.Tensor, earlier: Record | None = None, label: str = ""

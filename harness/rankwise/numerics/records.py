@@ -32,6 +32,7 @@ class Record:
     norm: float = 0.0
     has_nan: bool = False
     sample: int = 0  # a checksum of some elements, which with the norm tells ranks' values apart
+    mask: float = math.inf  # an output's larger elements are masks, and not in `norm`
 
     # Only an output's:
     path: str = ""  # within a nested output
@@ -63,6 +64,7 @@ class Step:
     rules: dict[str, Rule] = field(default_factory=dict)
     stepped: bool = False  # an optimiser stepped
     indirect: bool = False  # but it holds other tensors, such as master weights
+    moved: bool = False  # some parameter changed
     backward: bool = False
     kinks: int = 0  # the ops in its graph, such as ReLU, whose derivative jumps
 
@@ -75,6 +77,8 @@ class History:
     left_out: dict[str, str] = field(default_factory=dict)  # a reason for each name
     compiled: bool = False
     trained: bool = False  # it is known to have taken steps before the block
+    # The error of each parameter as the last block ended, if the reference has not changed since.
+    carried: dict[str, float] = field(default_factory=dict)
 
     @property
     def called(self) -> bool:

@@ -161,8 +161,10 @@ def _holding(found: Difference, world_size: int, kind: Pass) -> str:
     text = f"{held}, and it differs"
     if found.wrong and found.wrong != layout.ranks:
         text += f" only on {name_ranks(found.wrong)}"
+    elif len(layout.ranks) > 1 and found.alike:
+        text = f"{held}, and they agree with one another, but not with the reference"
     elif len(layout.ranks) > 1:
-        text += " on each"
+        text += " from the reference on each"
     return f"{text}: it has the reference's values in another order" if found.reordered else text
 
 
@@ -223,7 +225,8 @@ def _likely_causes(findings: Findings) -> Iterator[str]:
     yield from _unreduced(findings)
     if point.kind is Pass.BACKWARD:
         yield from _spread_factor(findings)
-    if point.kind is Pass.START and not explained and found.error < failure.norm / 10:
+    near = found.error < failure.norm / 10
+    if point.kind is Pass.START and not explained and (near or found.alike):
         yield "if the two were trained before this block, begin the block before their first step"
     if point.kind is Pass.UPDATE and _gradient_agreed(findings, point):
         yield "its gradient agreed, so look at the optimiser, and at what runs after its step"

@@ -30,6 +30,8 @@ class Findings:
     agreed: list[tuple[Point, Agreed]] = field(default_factory=list)
     # The first is the result. The others are later gradients, when it is only off by a factor.
     failures: list[tuple[Point, Differs | Incomparable]] = field(default_factory=list)
+    # Of each parameter at the end of the block, if the search got there.
+    errors: dict[str, float] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -64,7 +66,8 @@ class Search:
     ) -> None:
         self._timeline, self._exchange = timeline, exchange
         self._model, self._reference = model, reference
-        self._tolerance = Tolerance(rtol, trained=timeline.references[0].trained)
+        first = timeline.references[0]
+        self._tolerance = Tolerance(rtol, trained=first.trained, carried=first.carried)
         self._findings = Findings()
         self._places: dict[str, Places] = {}
         self._previous: dict[str, Point] = {}  # of each parameter
@@ -86,6 +89,8 @@ class Search:
                 self._settle_loss()
             if self._findings.failures:
                 break
+        else:
+            self._findings.errors = self._tolerance.errors
         return self._findings
 
     def _settle_loss(self) -> None:
@@ -118,6 +123,11 @@ class Search:
         if isinstance(outcome, Agreed):
             self._findings.agreed.append((point, outcome))
             self._tolerance.learn(point, outcome.measure)
+            if self._tolerance.takes_on_trust(point, outcome.measure):
+                left_out[f"the start of {point.name}"] = (
+                    "it is off by more than rounding, after steps that no block measured, and "
+                    "that widens the tolerance. Take every step inside a block"
+                )
             if outcome.places is not None:
                 self._places[point.name] = outcome.places
             if point.kind in (Pass.START, Pass.UPDATE):

@@ -6,7 +6,7 @@ Every rank keeps the same `Tolerance`, and tells it of each point that agreed.
 import math
 import statistics
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 import torch
@@ -97,8 +97,9 @@ def doubt(gradient: torch.Tensor, measure: Measure) -> float:
 class Tolerance:
     """Follows the dtypes that values have passed through, and the errors that were met so far."""
 
-    def __init__(self, rtol: float | None, *, trained: bool = False) -> None:
-        self._rtol, self._trained = rtol, trained
+    def __init__(self, rtol: float | None, *, trained: bool, carried: Mapping[str, float]) -> None:
+        self._rtol, self._trained, self._carried = rtol, trained, carried
+        self._start_rounding: dict[str, float] = {}  # of parameters whose past was not measured
         self._past: dict[str, _Past] = defaultdict(_Past)
         self._hidden: dict[Pass, torch.dtype] = {}
         self._precision = torch.float64
@@ -115,6 +116,17 @@ class Tolerance:
             for pasts in modules.values()
         ]
         return 0.0 if self._rtol is not None else 4 * math.hypot(*shares)
+
+    @property
+    def errors(self) -> dict[str, float]:
+        """The latest of each parameter."""
+        return {name: past.error for name, past in self._past.items()}
+
+    def takes_on_trust(self, point: Point, measure: Measure) -> bool:
+        """Whether a point agreed only because steps before the block may explain its error."""
+        if point.kind is not Pass.START or self._rtol is not None:
+            return False
+        return measure.error > self._start_rounding.get(point.name, math.inf)
 
     def lower(self, kind: Pass, dtype: torch.dtype) -> bool:
         """Take note of a dtype that no hook saw. Say whether that changes anything."""
@@ -232,12 +244,15 @@ class Tolerance:
         found = []
         for point in points:
             dtype = _stored_as(point)
-            if self._trained:
-                least = of_module[names.owner_of(point.name)]
-                floor = least * math.sqrt(point.expected[0].numel)
-                found.append(Allowance(_AFTER_TRAINING, dtype, floor, widened=_EARLIER_STEPS))
-            else:
+            floor = of_module[names.owner_of(point.name)] * math.sqrt(point.expected[0].numel)
+            if not self._trained:
                 found.append(Allowance(storing(dtype), dtype))
+            elif point.name in self._carried:
+                slack = self._carried[point.name]
+                found.append(Allowance(storing(dtype), dtype, floor, slack, _EARLIER_STEPS))
+            else:
+                self._start_rounding[point.name] = storing(dtype) * floor
+                found.append(Allowance(_AFTER_TRAINING, dtype, floor, widened=_EARLIER_STEPS))
         return found
 
 

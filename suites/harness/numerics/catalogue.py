@@ -67,7 +67,11 @@ def all_reduce_is_missing_before_a_bias(program):
     down.forward = lambda x: F.linear(x, down.weight, down.bias)
 
 
-@bug(TENSOR, r"step 1, forward, blocks\.1\.down", "each hold all of it, and it differs on each")
+@bug(
+    TENSOR,
+    r"step 1, forward, blocks\.1\.down",
+    "each hold all of it, and they agree with one another",
+)
 def bias_is_added_before_the_all_reduce(program):
     down = last_block(program).down
     down.forward = lambda x: SumForward.apply(F.linear(x, down.weight, down.bias), down.group)
@@ -144,7 +148,7 @@ def a_replica_has_a_seed_of_its_own(program):
 @bug(
     Plan(mesh=(1, 1, 2), shape=Shape(fused=True)),
     r"step 1, forward, blocks\.1\.attention\.out",
-    "it differs on each",
+    "they agree with one another",
 )
 def a_fused_projection_is_cut_as_one(program):
     whole, cut = program.reference.blocks["1"].attention.qkv, last_block(program).attention.qkv
@@ -266,7 +270,7 @@ def recomputation_differs_from_the_forward(program):
 # Updates
 
 
-@bug(Plan(steps=2), r"step 2, backward, blocks\.1\.up\.weight\.grad", "it differs on each")
+@bug(Plan(steps=2), r"step 2, backward, blocks\.1\.up\.weight\.grad", "they agree with one another")
 def one_gradient_is_never_zeroed(program):
     kept = last_block(program).up.weight
 
