@@ -114,7 +114,7 @@ def _on_every_device(
 
 def _sequence_number(proceed: waits.Method, group: object) -> object:
     backend = _backends.get(group)
-    return proceed(group) if backend is None else backend._get_sequence_number_for_group()
+    return proceed(group) if backend is None else internals.sequence_number(backend)
 
 
 def _split_group(proceed: waits.Method, parent: Any, *args: Any, **kwargs: Any) -> object:
@@ -140,14 +140,14 @@ def _split(
     name = group_name or f"{parent.group_name}:split:{list(ranks)}"
     store = dist.PrefixStore(f"{name}/", backend.store)
     options = copy.copy(opts or backend.options)
-    options._timeout = timeout or options._timeout
+    timeout = internals.override_timeout(options, timeout)
     options.group_name = name
     child = ProcessGroupNCCL(store, rank, size, options)
     backends: dict[str, Any] = {"cuda": child}
     kinds = [each.type for each in device_types or ()] or internals.device_types(parent)
     if "cpu" in kinds:
         on_host = dist.PrefixStore("cpu/", store)
-        backends["cpu"] = dist.ProcessGroupGloo(on_host, rank, size, options._timeout)
+        backends["cpu"] = dist.ProcessGroupGloo(on_host, rank, size, timeout)
     group: dist.ProcessGroup = internals.new_group(store, rank, size, backends)
     internals.name_group(group, name, group_desc or f"{parent.group_desc}:split")
     if backend.bound_device_id is not None:

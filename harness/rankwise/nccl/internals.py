@@ -136,3 +136,15 @@ def work_of(future: object) -> dist.Work:
 
 def is_gloo_on_cuda(group: Any) -> bool:
     return "cuda" in device_types(group) and group._get_backend(CUDA).name() == "gloo"
+
+
+def sequence_number(backend: Any) -> int:
+    """Return how many calls a backend has had, by the name that torch gives that method."""
+    return int(backend._get_sequence_number_for_group())
+
+
+def override_timeout(options: Any, timeout: timedelta | None) -> timedelta:
+    """Give a backend's options this timeout, if there is one, and return what they then have."""
+    options._timeout = timeout or options._timeout
+    in_force: timedelta = options._timeout
+    return in_force

@@ -31,7 +31,8 @@ class Parcel:
     """Stands in for the `Popen` while it is made, and for the process afterwards."""
 
     def __init__(self, process: BaseProcess) -> None:
-        self._name = internals.name_of(process)  # all that a `Popen` reads of a process
+        self.name = internals.name_of(process)
+        self._name = self.name  # all that a `Popen` reads of a process
         self.fds: list[int] = []
         buffer = io.BytesIO()
         pickler = _ModuleLister(buffer)

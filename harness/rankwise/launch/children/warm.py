@@ -97,7 +97,7 @@ class _WarmPopen(popen_forkserver.Popen):
     def _launch(self, parcel: Parcel) -> None:
         context.set_spawning_popen(self)
         try:
-            preparation = reduction.ForkingPickler.dumps(spawn.get_preparation_data(parcel._name))
+            preparation = reduction.ForkingPickler.dumps(spawn.get_preparation_data(parcel.name))
         finally:
             context.set_spawning_popen(None)
         tracker: Any = resource_tracker.getfd()
