@@ -36,11 +36,14 @@ def test_ranked(): ...
 
 
 def private_names(file):
-    """The imports from `_pytest`, and the private attributes of anything but `self`."""
+    """The imports from `_pytest`, and the private attributes of anything but `self` and `sys`."""
     for node in ast.walk(ast.parse(Path(file).read_text())):
         if isinstance(node, ast.Import | ast.ImportFrom) and " _pytest" in ast.unparse(node):
             yield ast.unparse(node)
-        is_others = isinstance(node, ast.Attribute) and ast.unparse(node.value) != "self"
+        is_others = isinstance(node, ast.Attribute) and ast.unparse(node.value) not in (
+            "self",
+            "sys",
+        )
         if is_others and re.fullmatch(r"_(?!_|replace$).*", node.attr):
             yield ast.unparse(node)
 
