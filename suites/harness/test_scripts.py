@@ -303,7 +303,14 @@ def test_output_is_live_and_ctrl_c_shows_where_the_ranks_were_and_ends_them(tmp_
     write("numpy.py", "raise ImportError('this is for the script alone')", start="")
     words = [sys.executable, "-m", "rankwise", "train.py"]
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
-    with subprocess.Popen(words, env=environment(tmp_path), text=True, **pipes) as process:
+    with subprocess.Popen(
+        words,
+        env=environment(tmp_path),
+        text=True,
+        # A shell leaves SIGINT ignored in what it runs in the background.
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+        **pipes,
+    ) as process:
         try:
             lines = [process.stdout.readline() for _ in range(3)]
             assert sorted(line[:8] for line in lines[1:]) == ["[rank 0]", "[rank 1]"], lines
