@@ -8,16 +8,19 @@ PYTEST := $(BIN)/pytest -n auto --dist=loadfile --no-loadscope-reorder
 # Else each process compiles the packages and the tests again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: regressions test lint bench
+.PHONY: regressions test slow lint bench
 
 regressions: $(INSTALLED)
 	$(BIN)/pytest -n auto suites/regressions
 
 # The first run has fresh ranks for each test. The others are not about that, and reuse theirs.
 test: $(INSTALLED)
-	$(PYTEST) --ignore=suites/runtime
+	$(PYTEST) -m 'not slow' --ignore=suites/runtime
 	$(PYTEST) --rank-reuse suites/runtime
 	$(PYTEST) --rank-reuse --rank-backend=threads suites/regressions suites/upstream
+
+slow: $(INSTALLED)
+	$(PYTEST) -m slow
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check

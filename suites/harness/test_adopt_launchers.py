@@ -113,6 +113,7 @@ def test_a_fault_that_fails_no_test_is_mentioned(session):
     assert "crash: rank 1" in notice_on(session, "test_death_that_nobody_asks_about")
 
 
+@pytest.mark.slow
 def test_options_and_the_count_under_xdist(tmp_path):
     lay_out(tmp_path, "launchers_on_gpus")
     (tmp_path / "test_forked.py").write_text(FORKED)

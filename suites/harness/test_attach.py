@@ -225,6 +225,7 @@ REUSED = """
 """
 
 
+@pytest.mark.slow
 def test_reuse_then_ctrl_c_on_another_machine_then_the_printed_command(tmp_path):
     machines = [make_machine(tmp_path / name, REUSED) for name in "ab"]
     ending = launch(*((machine, 1, ["--rank-reuse"]) for machine in machines))

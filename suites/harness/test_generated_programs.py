@@ -9,7 +9,7 @@ from suites.harness.sessions import run_sample
 
 WAYS = [(backend, ranks) for backend in ("gloo", "threads") for ranks in ("fresh", "reused")]
 # `tox -e soak` sets RANKWISE_SOAK, for 2,000 programs in all.
-SESSIONS, PROGRAMS = (10, 50) if os.environ.get("RANKWISE_SOAK") else (1, 12)
+SESSIONS, PROGRAMS = (10, 50) if os.environ.get("RANKWISE_SOAK") else (1, 8)
 
 
 @pytest.mark.parametrize(("backend", "ranks"), WAYS)

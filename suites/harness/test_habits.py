@@ -41,6 +41,7 @@ def test_xdist_and_reused_ranks_change_no_outcome(habits, tmp_path_factory):
     assert spread.outcomes == habits.outcomes, spread.output
 
 
+@pytest.mark.slow
 def test_clean_interpreters_change_no_outcome(habits, tmp_path):
     (tmp_path / "conftest.py").write_text(
         "from rankwise.launch import forking\nforking.why_not_forked = lambda: 'this test says so'\n"

@@ -56,7 +56,9 @@ def waiting_session(folder, *arguments, **variables):
     assert eventually(lambda: not living(folder, "pids", "templates"))
 
 
-@pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
+@pytest.mark.parametrize(
+    "ending", [signal.SIGINT, pytest.param(signal.SIGTERM, marks=pytest.mark.slow), signal.SIGKILL]
+)
 def test_a_signal_to_pytests_whole_group(tmp_path, ending):
     with waiting_session(tmp_path) as (session, _):
         # Those of the test that passed and of the one that failed are gone already.
@@ -66,6 +68,7 @@ def test_a_signal_to_pytests_whole_group(tmp_path, ending):
         assert session.wait(120) == (pytest.ExitCode.INTERRUPTED if interrupted else -ending)
 
 
+@pytest.mark.slow
 def test_an_xdist_worker_is_killed(tmp_path):
     with waiting_session(tmp_path, "-n1", "-k", "waits or after") as (session, template):
         keeper = stat(template)[1]
@@ -95,6 +98,7 @@ def test_ranks_that_die_while_starting_fail_the_test(tmp_path):
     assert (result.outcome, result.verdict[0]) == ("setup error", "crash")
 
 
+@pytest.mark.slow
 def test_descriptors_files_and_memory_stay_flat(tmp_path):
     """`tox -e soak` sets RANKWISE_SOAK, for a thousand tests and a million calls."""
     tests, calls = (1000, 1_000_000) if os.environ.get("RANKWISE_SOAK") else (40, 40_000)

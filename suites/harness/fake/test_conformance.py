@@ -13,7 +13,14 @@ from suites.harness.fake import programs
 
 
 @pytest.mark.parametrize(
-    ("ranks", "device"), [(1, "cpu"), (2, "cpu"), (3, "cpu"), (4, "cpu"), (2, "sim")]
+    ("ranks", "device"),
+    [
+        (1, "cpu"),
+        (2, "cpu"),
+        (3, "cpu"),
+        pytest.param(4, "cpu", marks=pytest.mark.slow),
+        (2, "sim"),
+    ],
 )
 def test_generated_programs_give_the_results_of_gloo(ranks, device):
     seeds = range(100 * ranks, 100 * ranks + 20)

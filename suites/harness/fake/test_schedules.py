@@ -79,6 +79,7 @@ def test_with_the_barrier(rank, shared_tmp_path):
 """
 
 
+@pytest.mark.slow
 def test_races_are_found_within_20_schedules_and_replay(pytester):
     pytester.makepyfile(test_races=RACES)
     options = ["--rank-backend=threads", "--rank-schedules=20"]
