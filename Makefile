@@ -5,22 +5,24 @@ INSTALLED := $(VENV)/.installed
 # A file at a time, so that a session which many tests of a file share is run once. In the order of
 # collection, as xdist would leave for last the files with few tests, and those are the slow ones.
 PYTEST := $(BIN)/pytest -n auto --dist=loadfile --no-loadscope-reorder
+# What keeps `make test` short enough for two cores.
+QUICK := -m 'not slow' -k 'not 4ranks and not 5ranks'
 # Else each process compiles the packages and the tests again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: regressions test slow lint bench
+.PHONY: regressions test test-all lint bench
 
 regressions: $(INSTALLED)
 	$(BIN)/pytest -n auto suites/regressions
 
 # The first run has fresh ranks for each test. The others are not about that, and reuse theirs.
 test: $(INSTALLED)
-	$(PYTEST) -m 'not slow' --ignore=suites/runtime
-	$(PYTEST) --rank-reuse suites/runtime
-	$(PYTEST) --rank-reuse --rank-backend=threads suites/regressions suites/upstream
+	$(PYTEST) $(QUICK) --ignore=suites/runtime
+	$(PYTEST) $(QUICK) --rank-reuse suites/runtime
+	$(PYTEST) $(QUICK) --rank-reuse --rank-backend=threads suites/regressions suites/upstream
 
-slow: $(INSTALLED)
-	$(PYTEST) -m slow
+test-all:
+	$(MAKE) test QUICK=
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check

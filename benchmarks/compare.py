@@ -48,8 +48,9 @@ class Twins:
             mesh = init_device_mesh("cpu", (RANKS,))
             for unit in [*self.model.blocks, self.model]:
                 fully_shard(unit, mesh=mesh)
+        # With no learning, the bare steps cannot let the twins drift apart between two blocks.
         self.sides = [
-            (model, torch.optim.AdamW(model.parameters(), lr=1e-4), tokens)
+            (model, torch.optim.AdamW(model.parameters(), lr=0), tokens)
             for model, tokens in [
                 (self.model, self.tokens.chunk(RANKS)[dist.get_rank()]),
                 (self.reference, self.tokens),

@@ -54,6 +54,7 @@ def check_all(drawn, mesh_shape):
 
 
 @pytest.mark.parametrize(("mesh_shape", "backend"), LAUNCHES, ids=str)
+@pytest.mark.slow
 def test_drawn_programs_match_the_unsharded_program(mesh_shape, backend):
     drawn = draw(PROGRAMS_A_LAUNCH, f"{mesh_shape} {backend}")
     ran, *_ = rankwise.run(
