@@ -6,6 +6,9 @@ fail with those lines. A fragment is fenced as `py`.
 
 import re
 import runpy
+import shlex
+import subprocess
+import sys
 from pathlib import Path
 from typing import NamedTuple
 
@@ -13,7 +16,7 @@ import pytest
 
 import rankwise
 import shardwise
-from suites.harness.sessions import ROOT, run_pytest
+from suites.harness.sessions import ROOT, environment, run_pytest
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 PREFIXES = {rankwise: ["rankwise"], shardwise: ["shardwise", "sw"]}
@@ -46,9 +49,9 @@ def session_of(folder, chosen, cold=False):
     return run_pytest(folder, "--tb=short", cold=cold)
 
 
-def assert_shown(report, session):
-    printed = session.output.splitlines()
-    assert [line for line in report.splitlines() if line not in printed] == [], session.output
+def assert_shown(report, output):
+    printed = output.splitlines()
+    assert [line for line in report.splitlines() if line not in printed] == [], output
 
 
 def test_the_tests_pass(tmp_path):
@@ -65,7 +68,25 @@ def test_the_failures_read_as_shown(tmp_path):
     failing.append(Example(TESTS[0].file, broken + first[2][first[2].index("\n") :], front_page))
     session = session_of(tmp_path, failing)
     for example in failing:
-        assert_shown(example.report, session)
+        assert_shown(example.report, session.output)
+
+
+@pytest.mark.slow
+def test_the_command_on_the_front_page_reads_as_shown(tmp_path):
+    page = PAGES[0].read_text()
+    script = re.search(r"```py\n(# train\.py\n.*?)```", page, re.DOTALL)[1]
+    command, report = re.search(r"```console\n\$ (.*?)\n(.*?)```", page, re.DOTALL).groups()
+    (tmp_path / "train.py").write_text(script)
+    finished = subprocess.run(
+        [sys.executable, "-m", *shlex.split(command, comments=True)],
+        cwd=tmp_path,
+        env=environment(tmp_path),
+        capture_output=True,
+        text=True,
+    )
+    output = finished.stdout + finished.stderr
+    assert finished.returncode == 1, output
+    assert_shown(report, output)
 
 
 @pytest.mark.parametrize("example", SCRIPTS, ids=lambda example: example.file)
