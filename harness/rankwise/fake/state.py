@@ -5,7 +5,6 @@ Every rank starts from the state in which the driver first gave up the turn.
 """
 
 import contextlib
-import copy
 import ctypes
 import logging
 import operator
@@ -20,8 +19,8 @@ from typing import Any
 
 import numpy as np
 
+from rankwise.fake.loggers import follow_loggers
 from rankwise.fake.scheduler import DRIVER, RankState
-from rankwise.patching import patch
 
 _numpy: Any = np.random  # Its stubs leave out the two functions that swap bit generators.
 
@@ -186,80 +185,24 @@ class Environment:
     """`os.environ`, and the real environment behind it that C code and children read."""
 
     def __init__(self) -> None:
-        # The dict under os.environ and os.environb; going through them is 100 times slower.
-        self._data: dict[bytes, bytes] = os.environ._data  # type: ignore[attr-defined]
+        # Both keep their variables in one dict, `_data`; going through them is 100 times slower.
+        self._environ: Any = os.environ
+        self._environb: Any = os.environb
         self._saved: dict[int, dict[bytes, bytes]] = {}
 
     def leave(self, rank: int) -> None:
-        self._saved[rank] = self._data.copy()
+        self._saved[rank] = self._environ._data
 
     def enter(self, rank: int) -> None:
-        data = self._data
-        wanted = self._saved.get(rank, self._saved[DRIVER])
-        if data == wanted:
-            return
-        for name, _ in data.items() ^ wanted.items():
-            if name in wanted:
-                os.putenv(name, wanted[name])
-            else:
-                os.unsetenv(name)
-        data.clear()
-        data.update(wanted)
-
-
-class Loggers:
-    """The settings of named loggers. There are hundreds, so only those that change are followed."""
-
-    _FOLLOWED = frozenset({"level", "handlers", "propagate", "disabled"})
-
-    def __init__(self) -> None:
-        self._initial: dict[tuple[logging.Logger, str], object] = {}
-        self._saved: dict[int, dict[tuple[logging.Logger, str], object]] = {}
-
-        def note(logger: logging.Logger, name: str, value: object) -> None:
-            if name in self._FOLLOWED and name in vars(logger):
-                self._follow(logger, name)
-            object.__setattr__(logger, name, value)
-
-        reason = "each rank has its own settings of loggers"
-        patch(logging.Logger, "__setattr__", note, reason=reason)
-        for name in ("addHandler", "removeHandler"):
-            method = self._following_handlers(getattr(logging.Logger, name))
-            patch(logging.Logger, name, method, reason=reason)
-        self._follow(logging.root, "handlers")
-
-    def _following_handlers(self, change: Callable[..., None]) -> Callable[..., None]:
-        def method(logger: logging.Logger, hdlr: logging.Handler) -> None:
-            self._follow(logger, "handlers")
-            change(logger, hdlr)
-
-        return method
-
-    def _follow(self, logger: logging.Logger, name: str) -> None:
-        if (logger, name) not in self._initial:
-            self._initial[logger, name] = copy.copy(vars(logger)[name])
-
-    def leave(self, rank: int) -> None:
-        # A list, because a rank's helper thread may follow another logger meanwhile.
-        followed = list(self._initial)
-        self._saved[rank] = {(logger, name): logger.__dict__[name] for logger, name in followed}
-
-    def enter(self, rank: int) -> None:
-        saved = self._saved.get(rank, {})
-        levels_differ = False
-        for key in list(self._initial):
-            if key in saved:
-                value = saved[key]
-            else:
-                value = copy.copy(self._saved[DRIVER].get(key, self._initial[key]))
-            logger, name = key
-            namespace = logger.__dict__
-            if name == "level" and namespace[name] != value:
-                levels_differ = True
-            namespace[name] = value
-        if levels_differ:
-            # The public way to make loggers forget which levels they found enabled.
-            logging.disable(logging.root.manager.disable)
+        before = self._environ._data
+        own = self._saved[rank] if rank in self._saved else self._saved[DRIVER].copy()
+        self._environ._data = self._environb._data = own
+        for name in before.keys() - own.keys():
+            os.unsetenv(name)
+        # A copy, because a rank's helper thread may set a variable meanwhile.
+        for name, value in own.copy().items():
+            if before.get(name) != value:
+                os.putenv(name, value)
 
 
 def _directory() -> str | None:
@@ -293,7 +236,7 @@ def interpreter_states() -> list[RankState]:
             ]
         ),
         Environment(),
-        Loggers(),
+        follow_loggers(),
         _python_generator(),
         NumpyGenerator(),
     ]

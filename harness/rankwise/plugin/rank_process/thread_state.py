@@ -3,13 +3,14 @@
 import dataclasses
 import logging
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import pytest
 
 from rankwise.fake import patches
+from rankwise.fake.loggers import follow_loggers
 from rankwise.patching import patch
 from rankwise.plugin import pytest_internals
 from rankwise.plugin.planning import plan_of
@@ -52,7 +53,9 @@ class _LogRouter(logging.Handler):
         self._handlers: defaultdict[int, list[logging.Handler]] = defaultdict(list)
         self._beyond_root = pytest_internals.captures_loggers_that_do_not_propagate()
         logging.root.addHandler(self)
-        self._attach()  # before any rank runs: what all ranks have alike costs a handover nothing
+        # Before any rank runs: what all ranks have alike costs a handover nothing.
+        self._attach(list(logging.root.manager.loggerDict.values()))
+        self._loggers = follow_loggers()
 
     def handle(self, record: logging.LogRecord) -> bool:
         for handler in self._handlers[_running()]:
@@ -62,7 +65,7 @@ class _LogRouter(logging.Handler):
 
     @contextmanager
     def catching(self, handler: logging.Handler, level: int | None = None) -> Iterator[object]:
-        self._attach()
+        self._attach(self._loggers.touched())
         root = logging.root
         handlers, before = self._handlers[_running()], root.level
         handlers.append(handler)
@@ -76,12 +79,12 @@ class _LogRouter(logging.Handler):
             if level is not None:
                 root.setLevel(before)
 
-    def _attach(self) -> None:
+    def _attach(self, loggers: Iterable[object]) -> None:
         """Be on the loggers that do not reach the root. Each rank has its own handlers on them."""
         if not self._beyond_root:
             return
-        for logger in list(logging.root.manager.loggerDict.values()):
-            if not isinstance(logger, logging.Logger):
+        for logger in loggers:
+            if logger is logging.root or not isinstance(logger, logging.Logger):
                 continue
             attached = self in logger.handlers
             if attached and logger.propagate:
