@@ -28,11 +28,12 @@ def patch(owner: object, name: str, value: object, *, reason: str, new: bool = F
     The attribute must exist, unless `new` says otherwise. Setting a name that a library has dropped
     would succeed and do nothing, and whatever relied on it would be wrong in silence.
     """
-    if not new and inspect.getattr_static(owner, name, _ABSENT) is _ABSENT:
+    own = getattr(owner, "__dict__", None)
+    is_own = own is not None and name in own
+    if not (new or is_own) and inspect.getattr_static(owner, name, _ABSENT) is _ABSENT:
         label = getattr(owner, "__name__", type(owner).__name__)
         message = f"{label} has no attribute {name!r}, which is replaced because {reason}"
         raise AttributeError(message, name=name, obj=owner)
-    own = getattr(owner, "__dict__", None)
     before = getattr(owner, name, _ABSENT) if own is None else own.get(name, _ABSENT)
     setattr(owner, name, value)
     return Patch(owner, name, reason, before)

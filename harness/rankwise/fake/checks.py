@@ -4,7 +4,6 @@ Messages keep gloo's key phrases, so a test that matches on them runs on both.
 """
 
 from collections.abc import Sequence
-from typing import cast
 
 import torch
 
@@ -20,7 +19,7 @@ _BITWISE = ("BAND", "BOR", "BXOR")
 
 def tensors_of(operation: Operation) -> tuple[Tensors, Tensors]:
     """Return the inputs and the outputs."""
-    return cast(Tensors, operation.inputs), cast(Tensors, operation.outputs)
+    return operation.inputs, operation.outputs  # type: ignore[return-value]
 
 
 def check(operation: Operation, rank: int, size: int) -> None:

@@ -86,6 +86,8 @@ def _text_entry(text: str) -> Packed:
 def _plain(value: object) -> object:
     if value is None or type(value) in (bool, int, float, bytes):
         return value
+    if type(value) is str and value.isascii():
+        return value
     if isinstance(value, dict):
         return {_plain(key): _plain(each) for key, each in value.items()}
     if isinstance(value, list):

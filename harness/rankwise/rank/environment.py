@@ -36,15 +36,14 @@ def torchrun_variables(placement: Placement, rank: int) -> dict[str, str]:
     return {name: str(value) for name, value in variables.items()}
 
 
-def _of_rank(placement: Placement, rank: int) -> dict[str, str]:
-    """This process's environment, as it must be for that rank."""
-    merged = {**os.environ, **placement.environment}
-    environment = {
-        name: value
-        for name, value in merged.items()
-        if value is not None and not name.startswith(_LEFT_BY_LAUNCHERS)
-    }
-    environment.setdefault("OMP_NUM_THREADS", "1")
+def _changes_for(placement: Placement, rank: int) -> dict[str, str | None]:
+    """What this process's environment needs for that rank. None removes a variable."""
+    environment = dict(placement.environment)
+    for name in (*os.environ, *placement.environment):
+        if name.startswith(_LEFT_BY_LAUNCHERS):
+            environment[name] = None
+    if environment.get("OMP_NUM_THREADS", os.environ.get("OMP_NUM_THREADS")) is None:
+        environment["OMP_NUM_THREADS"] = "1"
     environment.update(torchrun_variables(placement, rank))
     if placement.layout.nodes > 1:
         # A loopback address in hexadecimal. Every library resolves that without a name server, and
@@ -56,10 +55,11 @@ def _of_rank(placement: Placement, rank: int) -> dict[str, str]:
 
 
 def take_on(placement: Placement, rank: int) -> None:
-    wanted = _of_rank(placement, rank)
-    for name in os.environ.keys() - wanted.keys():
-        del os.environ[name]
-    os.environ.update(wanted.items() - os.environ.items())
+    for name, value in _changes_for(placement, rank).items():
+        if value is None:
+            os.environ.pop(name, None)
+        else:
+            os.environ[name] = value
     pretend_hostname()
 
 

@@ -12,9 +12,11 @@ from typing import Any
 import numpy as np
 import torch
 
+from rankwise.launch.plan import Plan
+
 _GENERATORS = (torch.Generator, random.Random, np.random.Generator, np.random.RandomState)
 _TRAINABLE = (torch.nn.Module, torch.optim.Optimizer, torch.optim.lr_scheduler.LRScheduler)
-_ATOMS = frozenset({type(None), bool, int, float, str, bytes})
+_ATOMS = frozenset({type(None), bool, int, float, str, bytes, Plan})
 
 
 class _Holds(enum.IntEnum):
@@ -41,10 +43,15 @@ class OwnParameters:
 
     def copy(self, parameters: Mapping[str, object], named: Iterable[object]) -> dict[str, object]:
         """`named` are objects that the test may compare with by identity."""
-        self._named = set(map(id, named))
-        for value in parameters.values():
+        own = dict(parameters)
+        others = {name: value for name, value in own.items() if type(value) not in _ATOMS}
+        if others:
+            self._named = set(map(id, named))
+        for value in others.values():
             self._survey(value, in_module=False)
-        return {name: copy.deepcopy(value, self._memo) for name, value in parameters.items()}
+        for name, value in others.items():
+            own[name] = copy.deepcopy(value, self._memo)
+        return own
 
     def _survey(self, value: object, in_module: bool) -> _Holds:
         """Decide whether a value is copied or shared, after deciding that for its parts."""

@@ -32,12 +32,14 @@ class _PerRank:
 
     def __get__(self, instance: object, owner: type) -> object:
         state = vars(instance)
-        values, rank = state.setdefault(self._table, {}), _running()
-        if rank not in values:
+        try:
+            return state[self._table][_running()]
+        except KeyError:
             if self._name not in state:
-                raise AttributeError(self._name)
-            values[rank] = self._fresh(state[self._name])
-        return values[rank]
+                raise AttributeError(self._name) from None
+        value = self._fresh(state[self._name])
+        self.__set__(instance, value)
+        return value
 
     def __set__(self, instance: object, value: object) -> None:
         state = vars(instance)
