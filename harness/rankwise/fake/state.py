@@ -24,6 +24,8 @@ from rankwise.fake.scheduler import DRIVER, RankState
 
 _numpy: Any = np.random  # Its stubs leave out the two functions that swap bit generators.
 
+_COPIED = (list, dict)
+
 # A function that reads a value, and one that writes it.
 Setting = tuple[Callable[[], Any], Callable[[Any], object]]
 
@@ -76,13 +78,9 @@ class Attributes:
     def enter(self, rank: int) -> None:
         values = self._saved.get(rank)
         if values is None:
-            values = [_own_copy(value) for value in self._initial]
+            values = [each.copy() if isinstance(each, _COPIED) else each for each in self._initial]
         # `map` keeps the loop in C.
         list(map(operator.setitem, self._namespaces, self._names, values))
-
-
-def _own_copy(value: object) -> object:
-    return value.copy() if isinstance(value, list | dict) else value
 
 
 class Snapshots:
@@ -146,8 +144,8 @@ def _python_generator() -> Snapshots:
 class NumpyGenerator:
     """numpy's global generator, whose get_state and set_state cost more than a whole handover.
 
-    Its bits are copied as memory. The slow way is left for the spare normal deviate that it keeps
-    beside them, which can only appear when the bits change, and for another bit generator.
+    Its bits are copied as memory. The slow way is left for the spare normal deviate that it may
+    keep beside them, and for another bit generator.
     """
 
     _BYTES = 625 * 4  # MT19937's 624 words and its position
@@ -158,20 +156,23 @@ class NumpyGenerator:
             self._bits = np.random.MT19937()
         self._memory = (ctypes.c_char * self._BYTES).from_address(self._bits.ctypes.state_address)
         self._saved: dict[int, bytes | tuple[Any, Any]] = {}
-        self._entered: object = None
+        self._draw_normal = np.random.standard_normal
 
     def leave(self, rank: int) -> None:
         bits = _numpy.get_bit_generator()
-        saved: bytes | tuple[Any, Any] = self._memory.raw
-        if bits is not self._bits or saved != self._entered:
+        if bits is not self._bits:
+            self._saved[rank] = bits, np.random.get_state(legacy=False)
+            return
+        before = self._memory.raw
+        deviate = self._draw_normal()  # `enter` undoes this draw.
+        if self._memory.raw != before:
+            self._saved[rank] = before
+        else:  # It took no bits, so it was the spare.
             state: Any = np.random.get_state(legacy=False)
-            if bits is not self._bits or state["has_gauss"]:
-                saved = bits, state
-        self._saved[rank] = saved
+            self._saved[rank] = bits, {**state, "has_gauss": 1, "gauss": deviate}
 
     def enter(self, rank: int) -> None:
         saved = self._saved.get(rank, self._saved[DRIVER])
-        self._entered = saved
         if isinstance(saved, bytes):
             self._memory.raw = saved
             _numpy.set_bit_generator(self._bits)  # This drops the spare deviate.
