@@ -1,5 +1,6 @@
 """All the ranks of one test, as threads of this process."""
 
+import gc
 from collections.abc import Callable, Sequence
 
 import torch
@@ -17,6 +18,8 @@ from rankwise.support import relying_on
 from rankwise.verdict.operation import Watcher
 
 _FEATURE = "thread ranks"
+# A rank's run of a small test makes about a thousand objects that the collector tracks.
+_RANKS_PER_MIDDLE_COLLECTION = 8
 
 
 def prepare() -> None:
@@ -24,6 +27,12 @@ def prepare() -> None:
     with relying_on("torch", _FEATURE):
         internal_state.global_variables()
     sleep.find_importers()
+
+
+def _space_out_full_collections(size: int) -> None:
+    """Each goes through the objects of all ranks. Make it about one for each small test."""
+    young, middle, old = gc.get_threshold()
+    gc.set_threshold(young, middle, old + size // _RANKS_PER_MIDDLE_COLLECTION)
 
 
 class ThreadWorld:
@@ -61,6 +70,7 @@ class ThreadWorld:
         sleep.Sleeper(scheduler).install()
         hand_over_at_imports(scheduler)
         unlock_cached_properties()
+        _space_out_full_collections(size)
 
     @property
     def running(self) -> int | None:
