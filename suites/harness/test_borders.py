@@ -23,6 +23,8 @@ NOT_PATCHES = {
     "fake/internal_state.py:_CallersRegistry.__setattr__": "forwards to its own registries",
     "fake/internal_state.py:SuspendedTracing.__init__": "a swap at a handover",
     "fake/internal_state.py:SuspendedTracing.resume": "a swap at a handover",
+    "fake/loggers.py:Loggers.enter": "a swap at a handover",
+    "fake/loggers.py:Loggers.install.set_handlers": "stores what its property is assigned",
     "fake/patches.py:_lift_mock_dict": "a swap at a handover",
     "fake/patches.py:_put_attribute": "a swap at a handover",
     "fake/state.py:_python_generator.restore": "a swap at a handover",

@@ -8,6 +8,7 @@ import random
 import subprocess
 import sys
 import warnings
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -19,10 +20,13 @@ from torch.distributed.tensor.parallel import loss_parallel
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import rankwise
+from rankwise.plugin import pytest_internals
 
 on_both = pytest.mark.ranks(3, backend=["threads", "gloo"], only=True)
 
 LOGGER = logging.getLogger("suites.isolation")
+QUIET = logging.getLogger("suites.quiet")
+CAUGHT_BEYOND_ROOT = pytest_internals.captures_loggers_that_do_not_propagate()
 
 # How to read each setting, and how to change it.
 SETTINGS = {
@@ -50,6 +54,15 @@ SETTINGS = {
     "filters": (lambda: list(warnings.filters), lambda: warnings.filterwarnings("error", "own")),
     "level": (lambda: LOGGER.isEnabledFor(5), lambda: LOGGER.setLevel(5)),
     "handlers": (lambda: len(LOGGER.handlers), lambda: LOGGER.addHandler(logging.NullHandler())),
+    "handlers, in place": (
+        lambda: len(QUIET.handlers),
+        lambda: QUIET.handlers.append(logging.NullHandler()),
+    ),
+    "propagation": (lambda: QUIET.propagate, lambda: setattr(QUIET, "propagate", False)),
+    "removed variable": (
+        lambda: os.environb.get(b"ROLE_NAME"),
+        lambda: os.environ.pop("ROLE_NAME"),
+    ),
     "root handlers": (
         lambda: len(logging.root.handlers),
         lambda: logging.root.addHandler(logging.NullHandler()),
@@ -120,6 +133,35 @@ def test_output_warnings_and_logs_are_caught_by_their_own_rank(rank, capsys, cap
     assert capsys.readouterr().out == f"printed by {rank}\n"
     assert caplog.messages == [f"logged by {rank}"]
     assert redirected.getvalue() == f"{rank}\n"
+
+
+@pytest.fixture
+def cut_off_on_rank_1(rank):
+    QUIET.propagate = rank != 1
+    yield
+    QUIET.propagate = True
+
+
+@on_both
+def test_a_logger_that_one_rank_cuts_off_from_the_root_is_caught_as_pytest_would(
+    rank, cut_off_on_rank_1, caplog
+):
+    dist.barrier()
+    QUIET.warning("logged by %d", rank)
+    dist.barrier()
+    caught = rank != 1 or CAUGHT_BEYOND_ROOT
+    assert caplog.messages == ([f"logged by {rank}"] if caught else [])
+
+
+@on_both
+def test_handlers_that_were_mocked_are_the_ranks_own_afterwards(rank):
+    logger, own = logging.getLogger("suites.mocked"), logging.NullHandler()
+    with mock.patch.object(logger, "handlers", []):
+        dist.barrier()
+    logger.addHandler(own)
+    dist.barrier()
+    assert logger.handlers == [own]
+    logger.removeHandler(own)
 
 
 @pytest.fixture
