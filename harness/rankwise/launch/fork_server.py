@@ -21,6 +21,7 @@ from rankwise.rank.messages import Placement
 
 LENGTH = struct.Struct("!I")
 MOST_FDS = 253  # that one message can carry
+_FORKS_BEFORE_HUGE_PAGES = 16  # moving to them costs about what as many forks then save
 
 
 class Start(NamedTuple):
@@ -55,14 +56,18 @@ class Ended(NamedTuple):
 
 
 def serve_as(
-    role: str, runner: Runner, fds: Sequence[int], preload: Callable[[object], bool] | None = None
+    role: str,
+    runner: Runner,
+    fds: Sequence[int],
+    preload: Callable[[object], bool] | None = None,
+    with_dynamo: bool = True,
 ) -> NoReturn:
     """Become a "rank" process, or a "template" whose `preload` says if it imported anything."""
     if role == "rank":
         from rankwise.rank.startup import become_rank_process
 
         become_rank_process(runner, fds)
-    become_template(fds[0], lambda control: ForkServer(control, runner, preload))
+    become_template(fds[0], lambda control: ForkServer(control, runner, preload, with_dynamo))
 
 
 def become_template(control: int, make_server: Callable[[socket.socket], "ForkServer"]) -> NoReturn:
@@ -88,9 +93,15 @@ class ForkServer:
     """Obeys the supervisor until that, or the keeper between them, has gone."""
 
     def __init__(
-        self, control: socket.socket, runner: Runner, preload: Callable[[object], bool] | None
+        self,
+        control: socket.socket,
+        runner: Runner,
+        preload: Callable[[object], bool] | None,
+        with_dynamo: bool = True,
     ) -> None:
         self._control, self._runner, self._preload = Channel(control), runner, preload
+        self._with_dynamo = with_dynamo
+        self._forks_made = 0
         self._parent = os.getppid()
         self._serials: dict[int, int] = {}  # by pid
         self._why_not_forked = ""
@@ -122,9 +133,9 @@ class ForkServer:
     def _warm_up(self) -> None:
         self._why_not_forked = forking.why_not_forked()
         if not self._why_not_forked:
-            from rankwise.rank.startup import warm_up
+            from rankwise.rank.warming import warm_up
 
-            warm_up(self._runner)
+            warm_up(self._runner, self._with_dynamo)
             self._check_forking()
 
     def _check_forking(self) -> None:
@@ -174,12 +185,15 @@ class ForkServer:
         return not (self._why_not_forked or request.placement.layout.spawned)
 
     def _warm_up_for(self, request: Start) -> None:
-        from rankwise.rank.startup import warm_up_for
+        from rankwise.rank.warming import warm_up_for
 
         loaded = warm_up_for(request.placement.layout)
         preloaded = self._preload(request.preload) if self._preload else False
         if loaded or preloaded:
             self._check_forking()
+        self._forks_made += 1
+        if self._forks_made == _FORKS_BEFORE_HUGE_PAGES:
+            forking.use_huge_pages()
 
     def _become_rank_process(self, request: Start, fds: list[int], template: int) -> None:
         os.setpgid(0, 0)

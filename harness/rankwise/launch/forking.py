@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+import resource
 import signal
 import sys
 import warnings
@@ -13,6 +14,8 @@ _LINUX = sys.platform == "linux"
 _SET_PARENT_DEATH_SIGNAL = 1
 _SET_CHILD_SUBREAPER = 36
 _OMP_PAUSE_SOFT = 1
+_MADV_COLLAPSE = 25
+_MOST_KB_TO_COPY = 1 << 20
 _libc = ctypes.CDLL(None)
 
 
@@ -36,6 +39,21 @@ def park_openmp() -> None:
             pause = getattr(ctypes.CDLL(path), "omp_pause_resource_all", None)
             if pause:
                 pause(_OMP_PAUSE_SOFT)
+
+
+def use_huge_pages() -> None:
+    """Move this process's heap to huge pages, so that a fork has few to map, and an exit to unmap.
+
+    A fork still copies only the 4 kB that it writes to. Before Linux 6.1 this does nothing. The
+    move is a copy of what may be shared with the parent, so a heap full of data stays as it is.
+    """
+    if not _LINUX or resource.getrusage(resource.RUSAGE_SELF).ru_maxrss > _MOST_KB_TO_COPY:
+        return
+    for line in Path("/proc/self/maps").read_text().splitlines():
+        addresses, access, _, _, _, *name = line.split()
+        if access == "rw-p" and name in ([], ["[heap]"]):
+            start, end = (int(address, 16) for address in addresses.split("-"))
+            _libc.madvise(ctypes.c_void_p(start), ctypes.c_size_t(end - start), _MADV_COLLAPSE)
 
 
 def why_not_forked() -> str:

@@ -37,14 +37,14 @@ class Template:
         self._has_started_any = False
 
     @classmethod
-    def fork(cls, runner: Runner) -> "Template":
+    def fork(cls, runner: Runner, with_dynamo: bool) -> "Template":
         """A copy of this process, which must not have run a test."""
         ours, theirs = socket.socketpair()
         forking.park_openmp()
         pid = forking.fork()
         if pid == 0:
             ours.close()
-            serve_as("template", runner, [theirs.detach()])
+            serve_as("template", runner, [theirs.detach()], with_dynamo=with_dynamo)
         theirs.close()
         return cls(ours, pid)
 

@@ -29,6 +29,7 @@ from rankwise.rank import (
     store,
     torch_internals,
     waiting,
+    warming,
     world,
 )
 from rankwise.rank.channel import Channel, encode
@@ -179,6 +180,7 @@ class RankProcess:
         tidy = not rank.observer.left_work and existing <= _MOST_GROUPS
         if last:
             save_coverage()
+            warming.note_needs()
             tidy = tidy and not self._has_working_threads()
         with rank.observer.lock:
             rank.parked = True

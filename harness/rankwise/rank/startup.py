@@ -1,12 +1,10 @@
-"""Warms the template up, and turns a fresh process into a rank process.
+"""Turns a fresh process into a rank process.
 
 What needs torch's private names is imported where it is used, so that a torch that lacks one costs
 only the tests that need it, and those get one plain error.
 """
 
 import functools
-import gc
-import importlib
 import os
 import socket
 import traceback
@@ -14,53 +12,15 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import TYPE_CHECKING, NoReturn
 
-import torch
-
 from rankwise.rank import stdio, torch_internals
 from rankwise.rank.channel import Channel
 from rankwise.rank.context import Runner
-from rankwise.rank.messages import Job, Layout, Placement, Release
+from rankwise.rank.messages import Job, Placement, Release
 from rankwise.rank.refusal import refuse_job
 from rankwise.support import relying_on
 
 if TYPE_CHECKING:
     from rankwise.rank.process import RankProcess
-
-
-def warm_up(runner: Runner) -> None:
-    """Do once, before forking, what every rank process would otherwise do for itself.
-
-    Whatever fails here fails again in the ranks that need it, and they report it.
-    """
-    with suppress(Exception):
-        runner.warm_up()
-    with suppress(Exception):
-        torch_internals.prepare_dynamo()
-        importlib.import_module("numpy.random")
-        importlib.import_module("torch.distributed.tensor")
-        with torch.autograd.profiler.record_function("warm-up"):  # which imports on its first use
-            pass
-    with suppress(Exception):
-        _load_rank_process()
-    # A collection writes to every object it visits, which would copy the whole heap in each rank.
-    gc.freeze()
-
-
-def warm_up_for(layout: Layout) -> bool:
-    """Load, before forking, what only some ranks need. Return whether there was anything new."""
-    loaded = _warm_up.cache_info().currsize
-    if layout.device == "sim":
-        _warm_up("rankwise.devices.sim")
-    if layout.backend.shares_process:
-        _warm_up("rankwise.fake")
-    return _warm_up.cache_info().currsize > loaded
-
-
-@functools.cache
-def _warm_up(package: str) -> None:
-    with suppress(Exception):  # as in `warm_up`
-        importlib.import_module(package).prepare()
-    gc.freeze()
 
 
 def become_rank_process(runner: Runner, fds: Sequence[int]) -> NoReturn:
@@ -84,7 +44,8 @@ def become_rank_process(runner: Runner, fds: Sequence[int]) -> NoReturn:
     os._exit(1)
 
 
-def _load_rank_process() -> "type[RankProcess]":
+@functools.cache
+def load_rank_process() -> "type[RankProcess]":
     with relying_on("torch", "ranks"):
         from rankwise.dispatch.operators import find_operators
         from rankwise.rank.process import RankProcess
@@ -95,7 +56,7 @@ def _load_rank_process() -> "type[RankProcess]":
 
 
 def _choose_class(placement: Placement) -> "type[RankProcess]":
-    one_rank = _load_rank_process()
+    one_rank = load_rank_process()
     if placement.rank is not None:
         return one_rank
     with relying_on("torch", "thread ranks"):

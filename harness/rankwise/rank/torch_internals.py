@@ -37,6 +37,18 @@ WAIT_IN_CPP = frozenset(
 # Files that are on the stack while torch.compile writes to its caches.
 COMPILER_FILES = ("/torch/_dynamo/convert_frame.py", "/torch/_inductor/")
 
+# What DDP and the optimisers import on first use, which takes over a second.
+DYNAMO = "torch._dynamo"
+# What torch.compile goes on to import, which takes as long again. None of them starts a thread or
+# a process, or changes a setting, so one test does not notice that another has needed them.
+COMPILER_MODULES = (
+    "torch._dynamo.backends.debugging",
+    "torch._dynamo.repro.after_dynamo",
+    "torch._dynamo.repro.after_aot",
+    "torch.export._trace",
+    "torch._inductor.pattern_matcher",
+)
+
 
 def check_names() -> None:
     """Raise AttributeError now, not in a test, if torch lacks what the functions below use."""
@@ -51,13 +63,15 @@ def check_names() -> None:
     )(torch)
 
 
-def prepare_dynamo() -> None:
-    """Import what DDP and the optimisers import on first use, which takes over a second.
+def import_ahead(name: str) -> None:
+    """Import `DYNAMO`, or one of `COMPILER_MODULES`, in a process that is about to fork.
 
-    `init_process_group` empties its caches, and freeing what they hold would copy pages in each
-    rank process, so they are emptied here.
+    `init_process_group` empties dynamo's caches, and freeing what they hold would copy pages in
+    each rank process, so they are emptied here.
     """
     rules = importlib.import_module("torch._dynamo.trace_rules")
+    importlib.import_module("torch.distributed.tensor")
+    importlib.import_module(name)
     if hasattr(rules, "clear_lru_cache"):
         rules.clear_lru_cache()
 

@@ -1,6 +1,7 @@
 """Where a session's fresh ranks come from."""
 
 import os
+import re
 from typing import Protocol
 
 import pytest
@@ -9,9 +10,14 @@ from rankwise.launch.crew import Crew
 from rankwise.launch.launcher import Launcher
 from rankwise.launch.template import Template
 from rankwise.plugin import options
+from rankwise.plugin.planning import plan_of
 from rankwise.plugin.rank_process.clean import clean_command
 from rankwise.plugin.rank_process.item_runner import ItemRunner
 from rankwise.rank.messages import Layout
+
+_FEW_ITEMS = 4  # one test, at each of a few sizes
+_SECONDS_TO_SPARE = 60  # a timeout that an import cannot come near, even on a busy machine
+_USES_DYNAMO = re.compile(rb"optim|compile|DistributedDataParallel")
 
 
 class Source(Protocol):
@@ -36,10 +42,9 @@ class LocalSource:
     def __init__(self, session: pytest.Session) -> None:
         self._config = session.config
         environment, command = dict(os.environ), clean_command(session.config)
+        first = Template.fork(ItemRunner(session), with_dynamo=dynamo_pays(session))
         # A replacement cannot be forked from here, as this process will have run tests by then.
-        self.launcher = Launcher(
-            lambda: Template.spawn(command, env=environment), Template.fork(ItemRunner(session))
-        )
+        self.launcher = Launcher(lambda: Template.spawn(command, env=environment), first)
 
     def start_crew(self, layout: Layout, item: pytest.Item) -> Crew:
         seed = self._config.stash[options.KEY].seed
@@ -51,3 +56,16 @@ class LocalSource:
 
     def close(self) -> None:
         self.launcher.close()
+
+
+def dynamo_pays(session: pytest.Session) -> bool:
+    """Whether to import it before the first ranks, which takes half as long as torch itself.
+
+    A wrong guess costs only time: those ranks import it themselves, as part of their test.
+    """
+    plans = {item: plan for item in session.items if (plan := plan_of(item))}
+    if len(plans) > _FEW_ITEMS or any(plan.timeout < _SECONDS_TO_SPARE for plan in plans.values()):
+        return True
+    return any(
+        item.path.is_file() and _USES_DYNAMO.search(item.path.read_bytes()) for item in plans
+    )
