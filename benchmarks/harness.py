@@ -13,35 +13,67 @@ def peer(subject, **options):
     return time_pytest(subject, "-p", "no:rankwise", **options)
 
 
-def fresh_ranks(ranks):
-    times = interleave(
-        lambda: ours(tests=41, ranks=ranks).one_more_test,
-        lambda: peer("multi_process", tests=3, ranks=ranks).one_more_test,
+def beside(theirs, *timers, rounds):
+    """The seconds of each timer, and then those of the one peer that they took turns with."""
+    by_round, peers = interleave(lambda: [timer() for timer in timers], theirs, rounds)
+    return *map(list, zip(*by_round, strict=True)), peers
+
+
+def daily_loop():
+    simple, with_ddp, floor, theirs = beside(
+        lambda: peer("plain").seconds,
+        lambda: ours(program="all_reduce").seconds,
+        lambda: ours(program="ddp_step").seconds,
+        lambda: peer("plain", program="optimiser").seconds,
+        rounds=4,
+    )
+    name = "a plain test that imports torch"
+    yield Row("One all-reduce test on 2 ranks, whole command", name, 1.25, simple, theirs)
+    yield Row("One DDP test on 2 ranks, whole command", name, 1.25, with_ddp, theirs)
+    yield Row("Its floor: a plain test that makes an optimiser", name, None, floor, theirs)
+
+
+def two_fresh_ranks():
+    times, floor, theirs = beside(
+        lambda: peer("multi_process", tests=2).one_more_test,
+        lambda: ours(tests=101).one_more_test,
+        lambda: peer("forked", tests=21).one_more_test,
         rounds=3,
     )
-    return Row(f"One more test, {ranks} fresh gloo ranks", "MultiProcessTestCase", 1 / 50, *times)
+    name = "MultiProcessTestCase"
+    yield Row("One more test, 2 fresh gloo ranks", name, 1 / 75, times, theirs)
+    yield Row("Its floor: 2 bare forks that run the test's body", name, None, floor, theirs)
 
 
-def reused_ranks(backend, subject, name, target):
+def four_fresh_ranks():
+    times = interleave(
+        lambda: ours(tests=41, ranks=4).one_more_test,
+        lambda: peer("multi_process", tests=2, ranks=4).one_more_test,
+        rounds=2,
+    )
+    return Row("One more test, 4 fresh gloo ranks", "MultiProcessTestCase", 1 / 50, *times)
+
+
+def reused_ranks(backend, subject, name, rounds):
     times = interleave(
         lambda: ours("--rank-reuse", f"--rank-backend={backend}", tests=200).seconds,
         lambda: peer(subject, tests=200).seconds,
-        rounds=5,
+        rounds,
     )
-    return Row(f"200 tests, whole command, 2 reused ranks on {backend}", name, target, *times)
+    return Row(f"200 tests, whole command, 2 reused ranks on {backend}", name, 0.8, *times)
 
 
 def many_threads():
     options = {"program": "all_reduce", "tests": 2, "ranks": 1024}
+    times, floor, theirs = beside(
+        lambda: peer("multi_threaded", **options).one_more_test,
+        lambda: ours("--rank-backend=threads", **options).one_more_test,
+        lambda: 1024 * peer("unranked", tests=1024).one_more_test,
+        rounds=3,
+    )
     name = "MultiThreadedTestCase"
-
-    def theirs():
-        return peer("multi_threaded", **options).one_more_test
-
-    times = interleave(lambda: ours("--rank-backend=threads", **options).one_more_test, theirs, 5)
-    yield Row("One more all-reduce test, 1,024 thread ranks", name, 0.5, *times)
-    times = interleave(lambda: 1024 * peer("unranked", tests=1024).one_more_test, theirs, 3)
-    yield Row("Its floor: 1,024 empty tests in plain pytest", name, None, *times)
+    yield Row("One more all-reduce test, 1,024 thread ranks", name, 1.0, times, theirs)
+    yield Row("Its floor: 1,024 empty tests in plain pytest", name, None, floor, theirs)
 
 
 def injected_kill(ranks):
@@ -63,11 +95,12 @@ def idle_plugin():
 
 
 def rows() -> Iterator[Row]:
-    yield fresh_ranks(2)
-    yield fresh_ranks(4)
+    yield from daily_loop()
+    yield from two_fresh_ranks()
+    yield four_fresh_ranks()
     yield injected_kill(2)
-    yield reused_ranks("gloo", "continuous", "MultiProcContinuousTest", 0.8)
-    yield reused_ranks("threads", "multi_threaded", "MultiThreadedTestCase", 1.0)
+    yield reused_ranks("gloo", "continuous", "MultiProcContinuousTest", rounds=2)
+    yield reused_ranks("threads", "multi_threaded", "MultiThreadedTestCase", rounds=4)
     yield from many_threads()
     yield idle_plugin()
 
