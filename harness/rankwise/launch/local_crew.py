@@ -18,6 +18,7 @@ from rankwise.rank.messages import Command, Job, Layout, Placement
 from rankwise.rank.stdio import DUMP_SIGNAL
 
 _LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
+_SOCKET_BYTES = 1 << 18  # for all that a rank sends while its supervisor rests
 
 
 class LocalCrew:
@@ -64,6 +65,7 @@ class LocalCrew:
         with ExitStack() as their_ends:
             ours, theirs = socket.socketpair()
             their_ends.enter_context(theirs)
+            theirs.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _SOCKET_BYTES)
             connection = Connection(
                 placement.ranks, Channel(ours), self.layout.backend.shares_process
             )

@@ -10,6 +10,7 @@ from rankwise.launch.clock import Clock
 from rankwise.launch.crew import Crew
 from rankwise.launch.outcome import Outcome, sort_findings
 from rankwise.launch.output import Output
+from rankwise.launch.pace import Pace
 from rankwise.launch.prompts import Prompts, Terminal
 from rankwise.launch.timing import Patience, ProbeSchedule, Timer
 from rankwise.launch.trace import Trace
@@ -39,8 +40,6 @@ _SECONDS_TO_START = 120.0  # the test's own timeout starts when its group exists
 _SECONDS_TO_TIDY = 10.0  # for a teardown, when other ranks never reached theirs
 _SECONDS_TO_HANDLE = 10.0  # for the other ranks, once an injected fault has ended one
 _SECONDS_TO_ANSWER = 1.0  # an urgent probe
-_BUSY = 64  # messages, after which the supervisor stops waking for each
-_FLOODED = 200  # messages in one poll, above which it must read on at once
 
 Remarks = list[tuple[int, object]]  # each with its rank
 
@@ -73,7 +72,7 @@ class Supervisor:
         self._patience = Patience(clock, self._judge, crew.layout)
         self._probes = ProbeSchedule(clock)
         self._answered: set[int] = set()  # the ranks whose status has come
-        self._messages_heard = 0
+        self._pace = Pace(clock, crew.layout)
 
     def await_setup(self) -> None:
         """Wait until every rank has been set up, or there is a ruling."""
@@ -190,12 +189,20 @@ class Supervisor:
 
     def _probe_and_listen(self) -> None:
         debugging = self._prompts.active
-        if not (debugging or self._judge.wants_statuses):
+        if not (debugging or self._wants_statuses()):
             self._probes.put_off()
         elif not self._probes.seconds_left:
             self._probes.note_probe()
             self._crew.tell(Probe(urgent=debugging))
+        if not debugging:
+            self._pace.rest()
         self._listen(self._probes.seconds_left)
+
+    def _wants_statuses(self) -> bool:
+        """Ranks that are all making calls are not stuck, and a probe would only slow them."""
+        if self._pace.all_ranks_called and not self._judge.trouble:
+            return False
+        return self._judge.wants_statuses
 
     def _drain(self) -> None:
         """Take in what ranks printed before their latest news."""
@@ -205,7 +212,7 @@ class Supervisor:
         before = self._clock.monotonic()
         was_debugging = self._prompts.active
         news = self._crew.poll(seconds)
-        self._messages_heard += len(news)
+        self._pace.note(news)
         for rank, message in news:
             self._hear(rank, message)
         if was_debugging or self._prompts.active:
@@ -213,9 +220,6 @@ class Supervisor:
             paused = self._clock.monotonic() - before
             self._limit.extend(paused)
             self._patience.extend(paused)
-        elif seconds and self._messages_heard > _BUSY and 0 < len(news) < _FLOODED:
-            # Waking for each message would take a core from the ranks. Their sockets hold the rest.
-            self._clock.sleep(0.005)
 
     def _hear(self, rank: int, message: Message) -> None:
         match message:

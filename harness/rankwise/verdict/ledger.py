@@ -152,8 +152,10 @@ class Ledger:
         del self._collectives[group, position]
         self._forget(meeting)
         # A slow rank's news may complete a call after a later one has been disputed.
-        disputes = (each.position or MAKING for each in self.disputed if each.group == group)
-        if position != MAKING and all(position < disputed for disputed in disputes):
+        for disputed in self.disputed:
+            if disputed.group == group and (disputed.position or MAKING) <= position:
+                return
+        if position != MAKING:
             self.last_agreed[group] = meeting
             self.partings.note(meeting)
 

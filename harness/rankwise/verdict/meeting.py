@@ -63,9 +63,14 @@ class Meeting:
         """Whether a call at this collective is wrong by itself, or differs from those before it."""
         if not arrival.checked:
             return False
-        model = next((each for each in self.arrivals.values() if each.checked), arrival).signature
-        signature = arrival.signature
-        return signature.memory.misread or (model != signature and model.terms != signature.terms)
+        signature = arrival.entered.signature
+        if signature.memory.misread:
+            return True
+        for other in self.arrivals.values():
+            if other.checked:
+                model = other.entered.signature
+                return model != signature and model.terms != signature.terms
+        return False
 
     def has_conflicts(self) -> bool:
         """Whether two ranks of a complete collective disagree on what one sends the other."""
