@@ -6,7 +6,7 @@ A hook takes `proceed`, and then the function's own arguments. It may act before
 
 from collections.abc import Callable
 from enum import IntEnum, auto
-from functools import partial
+from types import MethodType
 from typing import Concatenate, Generic, ParamSpec, TypeVar
 
 _P = ParamSpec("_P")
@@ -37,5 +37,5 @@ class Chain(Generic[_P, _R]):
         self._hooks.sort(key=lambda entry: entry[0])
         run = self._function
         for _, each in reversed(self._hooks):
-            run = partial(each, run)
+            run = MethodType(each, run)  # a `partial` that is quicker to call
         self.run = run

@@ -80,6 +80,12 @@ def redispatcher(overload: Overload) -> Callable[..., Any]:
     return redispatch
 
 
+def reduce_op_in(box: Any) -> int:
+    """Return `box.op()`, which first fails to find an attribute of that name, at a great cost."""
+    number: int = box._get_method("op")()
+    return number
+
+
 def boxed(work: object) -> object:
     """Return a work as an operator returns it. For none, that is an empty box."""
     return _C._distributed_c10d.Work.boxed(work)

@@ -1,7 +1,7 @@
 """The table of `c10d::` operators, and how each one's arguments are read as an `Operation`."""
 
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from itertools import chain
 from typing import Any, NamedTuple
 
@@ -68,6 +68,13 @@ TABLE: Mapping[str, Row] = {
 
 _UNKNOWN = Row("unknown")
 
+_Reader = Callable[[Any], Any]
+# By a parameter's type. An `Operation` has its tensors in flat lists.
+_READERS: Mapping[str, _Reader] = {
+    "Tensor": lambda tensor: [tensor],
+    "List[List[Tensor]]": lambda lists: list(chain.from_iterable(lists)),
+}
+
 
 class Operator:
     """One operator of the installed torch that takes a process group."""
@@ -84,27 +91,26 @@ class Operator:
         results = internals.results_of(overload)
         self.returns_work = bool(results) and results[-1].endswith("c10d.Work")
         self.returns_tensors = len(results) == 2  # its first argument, before the work
-        self._op = row.op
-        self._sources: list[tuple[str, int]] = []  # a field of `Operation`, and its position
+        self._defaults = list(Operation(row.op))
+        # For each field that it fills: the field's index, the argument's, and how to read that.
+        self._sources: list[tuple[int, int, _Reader | None]] = []
         for field, parameter in zip(Row._fields[1:], row[1:], strict=True):
             if parameter is None:
                 continue
             if parameter not in parameters:
                 raise AttributeError(f"{self.name} has no parameter {parameter!r}")
-            self._sources.append((field, self.positions[parameter]))
+            reader = (
+                _name_reduce_op if field == "reduce_op" else _READERS.get(parameters[parameter])
+            )
+            self._sources.append(
+                (Operation._fields.index(field), self.positions[parameter], reader)
+            )
 
     def read(self, args: Sequence[Any]) -> Operation:
-        fields = {}
-        for field, position in self._sources:
-            value = args[position]
-            if field == "reduce_op":
-                value = _REDUCE_OPS[value.op()]
-            elif isinstance(value, torch.Tensor):
-                value = [value]
-            elif isinstance(value, list) and value and isinstance(value[0], list):
-                value = list(chain.from_iterable(value))
-            fields[field] = value
-        return Operation(self._op, **fields)
+        fields = self._defaults.copy()
+        for index, position, reader in self._sources:
+            fields[index] = reader(args[position]) if reader else args[position]
+        return Operation._make(fields)
 
 
 @functools.cache
@@ -117,6 +123,10 @@ def find_operators(namespace: str = "c10d") -> Mapping[str, Operator]:
         if any(map(_is_group, internals.parameters_of(overload).values())):
             operators[name] = Operator(overload, TABLE.get(name, _UNKNOWN))
     return operators
+
+
+def _name_reduce_op(box: object) -> str:
+    return _REDUCE_OPS[internals.reduce_op_in(box)]
 
 
 def _is_group(kind: str) -> bool:

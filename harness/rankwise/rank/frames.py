@@ -98,20 +98,18 @@ def find_site(caller: FrameType | None) -> tuple[Place, bool]:
         caller = caller.f_back
         kind = origin(caller.f_code.co_filename)
     direct = kind is Origin.C10D
-    frame: FrameType | None = caller
-    library = None
-    while frame is not None:
-        kind = origin(frame.f_code.co_filename)
-        if kind is Origin.USER:
-            return place_of(frame), direct
-        if kind is Origin.ENTRY:
-            break
+    frame, library = caller, None
+    while kind is not Origin.USER:
         if kind is Origin.LIBRARY:
             library = library or frame
         elif kind is Origin.TORCH and library is None:
             direct = False
-        frame = frame.f_back
-    return place_of(library or caller), direct
+        outer = frame.f_back
+        if outer is None or kind is Origin.ENTRY:
+            return place_of(library or caller), direct
+        frame = outer
+        kind = origin(frame.f_code.co_filename)
+    return place_of(frame), direct
 
 
 @lru_cache(maxsize=4096)

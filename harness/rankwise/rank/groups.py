@@ -75,9 +75,12 @@ class Groups:
                 self._known[each] = Followed.with_timeout(known.group, timeout)
 
     def find(self, carrier: object) -> Followed | None:
-        if carrier not in self._known:
-            self._known[carrier] = self._identify(carrier)
-        return self._known[carrier]
+        try:
+            return self._known[carrier]
+        except KeyError:
+            pass
+        followed = self._known[carrier] = self._identify(carrier)
+        return followed
 
     def _identify(self, carrier: object) -> Followed | None:
         """A backend and the process group that holds it share one order of calls."""

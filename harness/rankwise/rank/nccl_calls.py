@@ -158,7 +158,7 @@ def _is_completed(proceed: Callable[[dist.Work], bool], work: dist.Work) -> bool
     if issued is not None and context.running is not None:
         observer = context.running.observer
         for ticket in issued.tickets:
-            (observer.claimed if completed else observer.polled)(ticket)
+            observer.polled(ticket, completed)
     return completed
 
 

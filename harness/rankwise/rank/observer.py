@@ -7,7 +7,7 @@ import warnings
 from collections.abc import Callable, Mapping, Sequence
 from functools import lru_cache
 from types import CodeType, FrameType
-from typing import TYPE_CHECKING, Any, NamedTuple, get_args
+from typing import TYPE_CHECKING, Any, get_args
 
 from rankwise.dispatch import own
 from rankwise.dispatch.outlines import Traits, outline_of, traits_of
@@ -39,13 +39,8 @@ _NOT_THE_TESTS = frozenset({"new_group", "connect", "split_group", *get_args(Own
 _traits_of: Callable[[Any], Traits] = traits_of  # an operation's tensors are torch's
 
 
-class _Instruction(NamedTuple):
-    """The instruction that made a call. C++ code that waits for its own call is still on it."""
-
-    code: CodeType
-    offset: int
-    ticket: int
-
+# The code and the offset that made a call. C++ code that waits for its own call is still there.
+_Instruction = tuple[CodeType, int]
 
 @lru_cache(maxsize=4096)
 def _entered(
@@ -87,7 +82,7 @@ class Observer:
         self.locator: Locator | None = None
         self._next_ticket = 0
         self._waits: dict[int, tuple[int, ...]] = {}  # by thread
-        self._instructions: dict[int, _Instruction] = {}  # by thread
+        self._instructions: dict[int, tuple[_Instruction, int]] = {}  # by thread, with the ticket
         self._unwaited: dict[int, tuple[Entered, Place]] = {}  # by ticket
         self._from_any: dict[int, Group] = {}  # by ticket
         self._polled: set[int] = set()  # the unwaited tickets that the rank has asked about
@@ -186,9 +181,12 @@ class Observer:
         self._unwaited.pop(ticket, None)
         self._polled.discard(ticket)
 
-    def polled(self, ticket: int) -> None:
-        """Note that the rank found a call incomplete. It then counts on it, as on a wait."""
-        self._polled.add(ticket)
+    def polled(self, ticket: int, completed: bool) -> None:
+        """Note that the rank asked about a call. It counts on an incomplete one, as on a wait."""
+        if completed:
+            self.claimed(ticket)
+        else:
+            self._polled.add(ticket)
 
     @property
     def undecided(self) -> frozenset[int]:
@@ -217,8 +215,7 @@ class Observer:
 
     def made_by(self, caller: FrameType, ticket: int) -> None:
         """Count this thread as waiting for a call until `caller` moves on."""
-        instruction = _Instruction(caller.f_code, caller.f_lasti, ticket)
-        self._instructions[threading.get_ident()] = instruction
+        self._instructions[threading.get_ident()] = (caller.f_code, caller.f_lasti), ticket
 
     def waits_of(self, stacks: Mapping[int, Sequence[Step]]) -> dict[int, tuple[int, ...]]:
         """Return the tickets that each of these threads is waiting for, if any."""
@@ -228,8 +225,10 @@ class Observer:
             made = self._instructions.get(thread)
             if tickets:
                 waits[thread] = tickets
-            elif made and any(code is made.code and at == made.offset for code, at, _ in steps):
-                waits[thread] = (made.ticket,)
+            elif made:
+                (code, offset), ticket = made
+                if any(each is code and at == offset for each, at, _ in steps):
+                    waits[thread] = (ticket,)
         return waits
 
     def warn_of_unwaited(self) -> None:

@@ -107,11 +107,7 @@ class WaitTracker:
         ticket = self._take_up(work)
         completed = proceed(work)
         if ticket is not None and context.running is not None:
-            observer = context.running.observer
-            if completed:
-                observer.claimed(ticket)
-            else:
-                observer.polled(ticket)
+            context.running.observer.polled(ticket, completed)
         return completed
 
     def add_callback(

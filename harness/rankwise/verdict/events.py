@@ -1,6 +1,6 @@
 """What a judge is told about a rank. Each rank's events arrive in the order they happened."""
 
-from enum import Enum, auto
+from enum import IntEnum, auto
 from typing import Literal, NamedTuple
 
 from rankwise.verdict.race import Race
@@ -26,8 +26,8 @@ class SourceLine(NamedTuple):
 Stack = tuple[SourceLine, ...]  # outermost first
 
 
-class Scrutiny(Enum):
-    """What a call can be blamed for."""
+class Scrutiny(IntEnum):
+    """What a call can be blamed for. Each call hashes one, which a plain `Enum` does in Python."""
 
     FULL = auto()
     TIMED = auto()  # it ends by itself, so it is compared but proves no deadlock
@@ -41,7 +41,7 @@ class Provenance(NamedTuple):
     lines: Stack | None  # the user's own, if a strict check holds all ranks to them
 
 
-class Queue(Enum):
+class Queue(IntEnum):
     """Where NCCL queues a call."""
 
     GROUP = auto()
