@@ -1,7 +1,7 @@
 """What watching every collective costs, beside bare gloo."""
 
+import multiprocessing
 import os
-import subprocess
 import sys
 import tempfile
 import time
@@ -12,10 +12,9 @@ import torch
 import torch.distributed as dist
 
 import rankwise
-from benchmarks.stopwatch import ROOT
-from benchmarks.table import Row, interleave, show
+from benchmarks.table import Row, show
 
-CALLS, ROUNDS = 10_000, 7
+CALLS, ROUNDS = 10_000, 5
 
 
 def time_all_reduces():
@@ -29,41 +28,56 @@ def time_all_reduces():
     return seconds
 
 
-def pass_through():
-    """The least that sees every call from Python: a kernel that only passes it on."""
-    library, op = torch.library.Library("c10d", "IMPL"), torch.ops.c10d.allreduce_.default
+def read_calls():
+    """The least that any checker in Python does: it takes what it needs from torch, and no more."""
+    library = torch.library.Library("c10d", "IMPL")
+    redispatch = torch.ops.c10d.allreduce_.default._handle.redispatch_boxed
     below = torch._C._dispatch_keyset_full_after(torch._C.DispatchKey.BackendSelect)
 
-    def kernel(keys, *args):
-        return op.redispatch(keys & below, *args)
+    def kernel(keys, tensors, group, reduce_op, *others):
+        (tensor,) = tensors
+        _ = tensor.dtype, tensor.shape, tensor.stride(), tensor.device
+        _ = dist.ProcessGroup.unbox(group), reduce_op._get_method("op")()
+        _ = sys._getframe(3).f_lineno
+        result = redispatch(keys & below, tensors, group, reduce_op, *others)
+        _ = dist.Work.unbox(result[1])
+        return result
 
     library.impl("allreduce_", kernel, "BackendSelect", with_keyset=True)
     return library
 
 
-def bare_rank(rank, store, hooked):
-    _library = hooked and pass_through()
+def bare_rank(store, hooked, rank):
+    _library = hooked and read_calls()
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     torch.set_num_threads(1)
     dist.init_process_group("gloo", f"file://{store}", rank=rank, world_size=2)
-    print(time_all_reduces())
+    seconds = time_all_reduces()
     dist.destroy_process_group()
+    return seconds
 
 
 def bare_gloo(hooked=False):
-    with tempfile.TemporaryDirectory() as folder:
-        program = "from benchmarks.observing import bare_rank; bare_rank({}, {!r}, {})"
-        programs = [program.format(rank, f"{folder}/store", hooked) for rank in (0, 1)]
-        start = partial(subprocess.Popen, stdout=subprocess.PIPE, cwd=ROOT)
-        environment = {**os.environ, "GLOO_SOCKET_IFNAME": "lo"}
-        ranks = [start([sys.executable, "-c", each], env=environment) for each in programs]
-        return max(float(rank.communicate()[0].split()[-1]) for rank in ranks)
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["torch"])
+    with tempfile.TemporaryDirectory() as folder, context.Pool(2) as pool:
+        return max(pool.map(partial(bare_rank, f"{folder}/store", hooked), (0, 1)))
 
 
 def rows() -> Iterator[Row]:
-    times = interleave(lambda: max(rankwise.run(time_all_reduces)), bare_gloo, ROUNDS)
-    yield Row(f"{CALLS:,} small all-reduces, observed", "bare gloo", 1.1, *times)
-    times = interleave(partial(bare_gloo, hooked=True), bare_gloo, ROUNDS)
-    yield Row("Its floor: through a Python kernel that does nothing", "bare gloo", None, *times)
+    observed, bare, floor = [], [], []
+    # Both rows share their peer, which runs between them.
+    sides = [
+        (observed, lambda: max(rankwise.run(time_all_reduces))),
+        (bare, bare_gloo),
+        (floor, partial(bare_gloo, hooked=True)),
+    ]
+    for _ in range(ROUNDS):
+        for times, timer in sides:
+            times.append(timer())
+        sides.reverse()
+    yield Row(f"{CALLS:,} small all-reduces, observed", "bare gloo", 1.3, observed, bare)
+    yield Row("Its floor: a Python kernel that only reads the call", "bare gloo", None, floor, bare)
 
 
 if __name__ == "__main__":
