@@ -3,6 +3,7 @@
 import dataclasses
 import json
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 
@@ -210,3 +211,11 @@ def test_ids_that_differ_only_in_punctuation_get_different_traces():
     assert len(names) == len(ids)
     assert all(len(name.encode()) < 255 and "/" not in name for name in names)
     assert trace_name("b/a.py::Test::test[gloo-2ranks]") == "b.a.py.Test.test[gloo-2ranks].json"
+
+
+@pytest.mark.parametrize("check", [True, False])
+def test_ranks_are_told_whether_their_calls_are_checked(check):
+    crew = ScriptedCrew([PASSES])
+    crew.begin = Mock()
+    crew.attempt(check=check)
+    assert crew.begin.call_args.args[0].checked is check

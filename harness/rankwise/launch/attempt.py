@@ -41,7 +41,8 @@ class Attempt:
         self._outcome: Outcome | None = None  # from the ruling on
         self._torn_down = False
         try:
-            crew.begin(job._replace(trace=audience.trace is not None, strict=check == "strict"))
+            trace = audience.trace is not None
+            crew.begin(job._replace(trace=trace, strict=check == "strict", checked=bool(check)))
         except BaseException:
             self.abandon()
             raise

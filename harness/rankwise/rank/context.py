@@ -63,7 +63,7 @@ class Rank:
     def begin(self, job: Job) -> None:
         self.seed = job.seed
         self.injector = Injector(self.number, job.injection, self._link.send)
-        self.observer.begin(job.trace)
+        self.observer.begin(job.trace, job.checked)
         self.account.reset_peak()
         self.parked = False
         self.cut_short = False

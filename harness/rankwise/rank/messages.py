@@ -65,6 +65,7 @@ class Job(NamedTuple):
     trace: bool = False
     strict: bool = False
     injection: Injection | None = None  # None unless a `Sweep` chooses the attempts
+    checked: bool = True
 
 
 class Probe(NamedTuple):

@@ -36,11 +36,17 @@ if TYPE_CHECKING:
 _MOST_UNWAITED = 10_000
 # These are left out of `calls()` and traces.
 _NOT_THE_TESTS = frozenset({"new_group", "connect", "split_group", *get_args(OwnOp)})
+_RENUMBERED = (
+    "This world gives a rank another number than it started with, or has more ranks than the test, "
+    "so rankwise cannot find a mismatch or a deadlock from here on. Pass each rank its own number, "
+    "or make the world inside `with rankwise.unchecked():` to accept that."
+)
 _traits_of: Callable[[Any], Traits] = traits_of  # an operation's tensors are torch's
 
 
 # The code and the offset that made a call. C++ code that waits for its own call is still there.
 _Instruction = tuple[CodeType, int]
+
 
 @lru_cache(maxsize=4096)
 def _entered(
@@ -70,14 +76,15 @@ class Observer:
         # Says whether the test expects the call at hand to fail, which ends the checking.
         self.expects_failure: Callable[[], bool] | None = None
         self.launching: set[int] = set()  # the threads that are handing a call to the backend
-        self.groups = Groups(rank, size, on_renumbering=self._stop_checking)
+        self.groups = Groups(rank, size, on_renumbering=self._note_renumbering)
         self._rank, self._write = rank, write
         self.unchecked_blocks = 0  # how many the rank is in; a wider fixture's outlasts a test
         self.begin(trace=False)
 
-    def begin(self, trace: bool) -> None:
+    def begin(self, trace: bool, checked: bool = True) -> None:
         """Start a test. Groups outlive it, and calls do not."""
         self._trace = trace
+        self._checked = checked  # whether the supervisor judges its calls, as far as the rank knows
         # Finds where a call comes from. Only a test that needs that pays for it.
         self.locator: Locator | None = None
         self._next_ticket = 0
@@ -258,7 +265,15 @@ class Observer:
             self.expects_failure = None
             self._stop_checking()
 
+    def _note_renumbering(self) -> None:
+        if self._checked and self.checking:
+            (file, line, _), _ = find_site(None)
+            # Not `warn`, which under `-W error` would fail a program that may well be right.
+            warnings.showwarning(RuntimeWarning(_RENUMBERED), RuntimeWarning, file, line)
+        self._stop_checking()
+
     def _stop_checking(self) -> None:
+        self._checked = False
         self._write(encode(Unobservable()))
 
     def _mark(self, name: str = "", place: str = "", module: str = "") -> None:

@@ -1,10 +1,12 @@
 """What the observer and its hooks tell the supervisor, with stand-ins for torch's backend."""
 
+import linecache
 import pickle
 import sys
 import threading
 import warnings
 from datetime import timedelta
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -15,7 +17,7 @@ from rankwise.backends import GLOO
 from rankwise.dispatch.calls import Call
 from rankwise.dispatch.groups import GroupRequest
 from rankwise.rank import context, frames, reporting, waiting
-from rankwise.rank.messages import Layout
+from rankwise.rank.messages import Job, Layout
 from rankwise.rank.observer import Observer
 from rankwise.verdict.events import Entered, GaveUp, Received, Unobservable, Withdrawn
 from rankwise.verdict.operation import Operation
@@ -162,9 +164,25 @@ def test_groups_of_others_and_fake_ones_are_not_followed(one, world):
 
 
 def test_a_world_with_other_rank_numbers_ends_the_checking(one, world):
-    one.call(one.make_group(rank=0), ALL_REDUCE)
-    assert [type(event) for event in one.sent] == [Unobservable]
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("error")
+        one.call(one.make_group(rank=0), ALL_REDUCE)
+        assert [type(event) for event in one.sent] == [Unobservable]
+        one.make_group(rank=2)
     assert one.observer.left_work
+    (warning,) = caught
+    assert "cannot find a mismatch or a deadlock from here on" in str(warning.message)
+    assert "reporting.report_group(" in linecache.getline(warning.filename, warning.lineno)
+
+
+def test_other_rank_numbers_get_no_warning_where_nothing_was_to_be_checked(one, world):
+    with warnings.catch_warnings(record=True) as caught:
+        with rankwise.unchecked():
+            one.make_group(rank=0)
+        context.running.account = Mock()
+        context.running.begin(Job(None, 0, checked=False))
+        one.make_group(rank=0)
+    assert caught == []
 
 
 def test_a_failure_that_the_test_expects_ends_the_checking_once(one, world):
