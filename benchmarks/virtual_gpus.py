@@ -9,7 +9,7 @@ from concurrent.futures import ProcessPoolExecutor
 
 import torch
 
-from benchmarks.params import BATCH, LENGTH, SIZES, Transformer
+from benchmarks.params import BATCH, LARGE, LENGTH, Transformer
 from benchmarks.table import Row, interleave, show
 from rankwise.devices import virtual
 
@@ -67,12 +67,11 @@ def measure() -> list[Row]:
         torch.testing.assert_close(*map(op, tensors), check_device=False)
         timers = [timer(lambda op=op, x=x: op(x), 5000) for x in tensors]
         found.append(Row(f"Virtual GPU: {name}", "the CPU", 3, *interleave(*timers, ROUNDS)))
-    label, shape, *_ = SIZES[0]
-    model, tokens = Transformer(*shape), torch.randint(shape[2], (BATCH, LENGTH))
+    model, tokens = Transformer(*LARGE), torch.randint(LARGE[2], (BATCH, LENGTH))
     steps = training_step(copy.deepcopy(model).cuda(), tokens.cuda()), training_step(model, tokens)
     seconds = interleave(*(timer(step, 1) for step in steps), ROUNDS)
     torch.testing.assert_close(*(step() for step in steps), check_device=False, rtol=1e-3, atol=0)
-    return [*found, Row(f"Virtual GPU: step of the {label} transformer", "the CPU", 1.3, *seconds)]
+    return [*found, Row("Virtual GPU: step of the 10M transformer", "the CPU", 1.3, *seconds)]
 
 
 def peak_kilobytes(checkpoints: tuple[int, ...]) -> list[int]:
