@@ -15,7 +15,7 @@ ROWS, DIM = 7, 4
 SHARDINGS = ("table_wise", "row_wise", "column_wise")
 
 
-def model(device="cpu"):
+def model(device):
     tables = [
         sw.Table(name, rows=ROWS, dim=DIM, features=[f"{name}_ids"], pooling="mean")
         for name in SHARDINGS
@@ -61,22 +61,22 @@ class TestNoAnonymousConstants(rankwise.RankTestCase):
         return graph
 
     def test_a_graph_traced_on_meta_needs_only_the_state_dict(self):
-        graph, bags = self.checked_graph(self.serve(model("meta"))), model()
+        graph, bags = self.checked_graph(self.serve(model("meta"))), model(self.rank_device)
         graph.load_state_dict(self.serve(bags).state_dict(), assign=True)
         assert_close(graph(every_row()), bags(every_row()))
 
     def test_a_delta_reaches_the_output(self):
-        bags = model()
+        bags = model(self.rank_device)
         graph = self.checked_graph(self.serve(bags))
         ids = torch.tensor([6, 0, 3])
         for name in SHARDINGS:
-            rows = torch.randn(len(ids), DIM)
+            rows = torch.randn(len(ids), DIM, device=self.rank_device)
             sw.update_rows(graph, name, ids, rows)
             bags.tables[name].weight.detach()[ids] = rows
             assert_close(graph(every_row()), bags(every_row()))
 
     def test_no_call_builds_block_sizes(self):
-        served, batch = self.serve(model()), every_row()
+        served, batch = self.serve(model(self.rank_device)), every_row()
         graph = self.checked_graph(served)
         with TensorsMadeFromPython() as mode:
             served(batch)
@@ -84,7 +84,7 @@ class TestNoAnonymousConstants(rankwise.RankTestCase):
         self.assertEqual(mode.made, [])
 
     def test_rank_0_reads_only_named_state(self):
-        graph = self.checked_graph(self.serve(model()))
+        graph = self.checked_graph(self.serve(model(self.rank_device)))
         targets = [node.target for node in graph.graph.nodes if isinstance(node.target, str)]
         self.assertExpectedInline(
             "\n".join(target for target in targets if target.startswith("ranks.0.")),

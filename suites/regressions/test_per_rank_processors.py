@@ -15,6 +15,12 @@ pytestmark = pytest.mark.ranks(1, 2, 3, 4)
 ROWS_A_RANK, COLUMNS_A_RANK = 3, 2
 
 
+@pytest.fixture(params=["meta", "real"])
+def device(request, rank_device):
+    """Where the model is when it is sharded and traced."""
+    return "meta" if request.param == "meta" else rank_device
+
+
 def model(world_size, device):
     rows, dim = ROWS_A_RANK * world_size, COLUMNS_A_RANK * world_size
     table = sw.Table("items", rows=rows, dim=dim, features=["clicks"])
@@ -34,8 +40,7 @@ def blocks_touched(rank, sharding, world_size):
 
 
 @pytest.mark.parametrize("sharding", ["row_wise", "column_wise"])
-@pytest.mark.parametrize("device", ["meta", "cpu"])
-def test_each_rank_applies_its_own_processor(world_size, device, sharding):
+def test_each_rank_applies_its_own_processor(world_size, device, sharding, rank_device):
     plan = {"items": sharding}
     graph = sw.trace(sw.shard_for_serving(model(world_size, device), plan, world_size=world_size))
 
@@ -43,7 +48,7 @@ def test_each_rank_applies_its_own_processor(world_size, device, sharding):
     expected = [f"ranks.{rank}.processors.clicks" for rank in range(world_size)]
     assert called == expected, "the graph lost a rank's processor"
 
-    real = model(world_size, "cpu")
+    real = model(world_size, rank_device)
     state = sw.shard_for_serving(real, plan, world_size=world_size).state_dict()
     graph.load_state_dict(state, assign=True)
     ids = torch.arange(ROWS_A_RANK * world_size)
@@ -53,11 +58,10 @@ def test_each_rank_applies_its_own_processor(world_size, device, sharding):
 
     changed = min(1, world_size - 1)
     graph.get_parameter(f"ranks.{changed}.processors.clicks.weight").mul_(2)
-    touched = blocks_touched(changed, sharding, world_size)
+    touched = blocks_touched(changed, sharding, world_size).to(rank_device)
     assert_close(graph(batch)["clicks"], torch.where(touched, 2 * before, before))
 
 
-@pytest.mark.parametrize("device", ["meta", "cpu"])
 def test_a_processor_given_for_many_tables_is_called_on_each_tables_rank(world_size, device):
     names = [f"t{rank}" for rank in range(world_size)]
     tables = [sw.Table(name, rows=4, dim=2, features=[f"{name}_ids"]) for name in names]

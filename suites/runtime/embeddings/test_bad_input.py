@@ -9,6 +9,7 @@ from torch import nn, tensor
 from torch.testing import assert_close
 
 import shardwise as sw
+from suites.runtime.devices import gpu
 
 GOOD = sw.JaggedBatch(["clicks", "views"], tensor([0, 6, 1, 2]), tensor([2, 0, 1, 1]))
 PLAN = {"items": "row_wise", "pages": "table_wise"}
@@ -66,7 +67,7 @@ def test_a_bad_batch_in_one_process(changes, kind, message):
 
 @pytest.mark.ranks(1, 3)
 def test_one_ranks_bad_batch_raises_on_all_and_changes_nothing(rank, world_size):
-    trained = sw.shard_embeddings(model(), PLAN)
+    trained = sw.shard_embeddings(model(), PLAN, device=gpu())
     before = trained(GOOD)
     cases = [(replace(GOOD, **changes), *rest) for changes, *rest in BAD_BATCHES]
     cases.append(({"clicks": [0]}, TypeError, "The batch is a dict"))
@@ -82,12 +83,12 @@ def test_one_ranks_bad_batch_raises_on_all_and_changes_nothing(rank, world_size)
 class WrongOnLastRank(nn.Module):
     def forward(self, ids, positions):
         last = dist.get_rank() == dist.get_world_size() - 1
-        return torch.ones(len(ids), 1) if last else torch.ones(len(ids))
+        return torch.ones((len(ids), 1) if last else len(ids), device=ids.device)
 
 
 @pytest.mark.ranks(3)
 def test_a_processor_that_fails_on_one_rank_raises_on_all():
-    trained = sw.shard_embeddings(model(WrongOnLastRank()), PLAN)
+    trained = sw.shard_embeddings(model(WrongOnLastRank()), PLAN, device=gpu())
     with pytest.raises(ValueError, match=r"feature 'clicks' returned shape \[2, 1\] for 2 ids"):
         trained(GOOD)
 
@@ -113,7 +114,8 @@ def test_one_ranks_bad_arguments_raise_on_all(rank, world_size):
             ({"bags": model(sw.PositionWeights(3))}, ValueError, r"disagree.*float32\[3\]"),
         ]
     for changes, kind, message in cases:
-        arguments = {"bags": model(), "plan": PLAN, **(changes if rank == world_size - 1 else {})}
+        arguments = {"bags": model(), "plan": PLAN, "device": gpu()}
+        arguments.update(changes if rank == world_size - 1 else {})
         with pytest.raises(kind, match=message):
             sw.shard_embeddings(**arguments)
 
@@ -122,7 +124,7 @@ def test_one_ranks_bad_arguments_raise_on_all(rank, world_size):
 def test_ranks_must_agree_on_processors_that_have_no_state(rank):
     bags = sw.EmbeddingBags([table()], {"clicks": WrongOnLastRank()} if rank else None)
     with pytest.raises(ValueError, match=r"disagree.*WrongOnLastRank"):
-        sw.shard_embeddings(bags)
+        sw.shard_embeddings(bags, device=gpu())
 
 
 @pytest.mark.ranks(2, only=True)

@@ -8,6 +8,7 @@ from torch import nn
 from torch.testing import assert_close
 
 import shardwise as sw
+from suites.runtime.devices import gpu
 from suites.runtime.embeddings.programs import SHARDINGS
 
 ROWS, DIM = 1001, 48
@@ -65,7 +66,7 @@ def test_values_do_not_depend_on_the_plan_or_the_rank_count():
         expected = drawn_from_meta(init)
         for sharding in SHARDINGS:
             torch.manual_seed(0)
-            trained = sw.shard_embeddings(model(init, "meta"), {"t": sharding})
+            trained = sw.shard_embeddings(model(init, "meta"), {"t": sharding}, device=gpu())
             assert torch.equal(sw.full_state_dict(trained)["tables.t.weight"], expected)
 
 
@@ -94,4 +95,4 @@ def test_an_init_that_does_not_fill_its_argument_is_refused(init):
 @pytest.mark.ranks(2)
 def test_ranks_that_hold_none_of_the_table_raise_too():
     with pytest.raises(ValueError, match="init of table 't'"):
-        sw.shard_embeddings(model(nn.init.orthogonal_, "meta"), {"t": "table_wise"})
+        sw.shard_embeddings(model(nn.init.orthogonal_, "meta"), {"t": "table_wise"}, device=gpu())

@@ -8,6 +8,7 @@ from torch.testing import assert_close
 
 import rankwise
 import shardwise as sw
+from suites.runtime.devices import gpu
 from suites.runtime.embeddings.programs import (
     MIXED_PLAN,
     SHARDINGS,
@@ -54,14 +55,14 @@ def test_values_are_standard_normal_and_the_same_under_any_plan_and_rank_count(r
     assert abs(expected.mean()) < 0.02 and abs(expected.std() - 1) < 0.02
     for sharding in SHARDINGS:
         torch.manual_seed(rank)  # only rank 0's counts
-        trained = sw.shard_embeddings(one_table(), {"t": sharding})
+        trained = sw.shard_embeddings(one_table(), {"t": sharding}, device=gpu())
         assert torch.equal(sw.full_state_dict(trained)["tables.t.weight"], expected)
 
 
 @pytest.mark.ranks(3)
 def test_only_rank_0_needs_real_values(rank):
-    trained = sw.shard_embeddings(mixed_model("meta" if rank else "cpu"), MIXED_PLAN)
-    assert_close(trained(mixed_batch(rank)), mixed_model()(mixed_batch(rank)))
+    trained = sw.shard_embeddings(mixed_model("meta" if rank else "cpu"), MIXED_PLAN, device=gpu())
+    assert_close(trained(mixed_batch(rank)), mixed_model()(mixed_batch(rank)), check_device=False)
 
 
 @pytest.mark.ranks(2)
@@ -70,17 +71,20 @@ def test_a_processor_that_was_given_with_values_keeps_them():
     bags = one_table(processor).double()
     assert all(tensor.is_meta for tensor in bags.state_dict().values())
     assert_close(processor.state_dict(), IdAndPosition().state_dict())
-    made = sw.shard_embeddings(bags).processors.f
-    assert_close(made.state_dict(), IdAndPosition().double().state_dict())
+    made = sw.shard_embeddings(bags, device=gpu()).processors.f
+    assert_close(made.state_dict(), IdAndPosition().double().state_dict(), check_device=False)
 
 
 @pytest.mark.ranks(2)
 def test_a_processor_that_was_built_on_meta_is_reset_or_refused():
     with torch.device("meta"):
         resettable, bare = sw.PositionWeights(3), nn.Sequential(IdAndPosition())
-    assert_close(sw.shard_embeddings(one_table(resettable)).processors.f.weight, torch.ones(3))
+    assert_close(
+        sw.shard_embeddings(one_table(resettable), device=gpu()).processors.f.weight.cpu(),
+        torch.ones(3),
+    )
     with pytest.raises(ValueError, match=r"feature 'f'.* IdAndPosition has no reset_parameters"):
-        sw.shard_embeddings(one_table(bare))
+        sw.shard_embeddings(one_table(bare), device=gpu())
 
 
 def test_a_model_on_meta_says_how_to_give_it_values():

@@ -11,6 +11,7 @@ from torch import fx, nn
 from torch.testing import assert_close
 
 import shardwise as sw
+from suites.runtime.devices import gpu
 from suites.runtime.embeddings.programs import MIXED_PLAN, SHARDINGS, mixed_batch, mixed_model
 
 
@@ -149,10 +150,10 @@ def test_any_name_without_a_dot_works(name):
 def test_awkward_names_train_too():
     for name in ("items", "type", "training", "children"):
         bags = one_table(name, name)
-        trained = sw.shard_embeddings(bags, {name: "row_wise"}).train()
+        trained = sw.shard_embeddings(bags, {name: "row_wise"}, device=gpu()).train()
         bags.load_state_dict(sw.full_state_dict(trained))
         batch = sw.JaggedBatch([name], torch.tensor([1, 4, 2]), torch.tensor([2, 1]))
-        assert_close(trained(batch), bags(batch))
+        assert_close(trained(batch), bags(batch), check_device=False)
 
 
 def test_a_table_may_hide_a_method_that_converts_modules():

@@ -10,6 +10,7 @@ from torch.utils.checkpoint import checkpoint
 
 import rankwise
 import shardwise as sw
+from suites.runtime.devices import gpu
 from suites.runtime.embeddings.programs import (
     MIXED_PLAN,
     SHARDINGS,
@@ -57,7 +58,7 @@ def test_optimisers_take_the_same_steps(name):
     bags.processors.requires_grad_(name != "sparse_adam")
     train_both(
         bags,
-        sw.shard_embeddings(bags, MIXED_PLAN),
+        sw.shard_embeddings(bags, MIXED_PLAN, device=gpu()),
         lambda model: kind([p for p in model.parameters() if p.requires_grad], **options),
     )
 
@@ -77,7 +78,7 @@ def test_each_group_trains_its_own_model(rank, world_size):
     group = [dist.new_group(ranks) for ranks in members][rank % 2]
     bags = mixed_model()
     bags.tables.row_wise.weight.detach().add_(rank % 2)
-    train_both(bags, sw.shard_embeddings(bags, MIXED_PLAN, group=group), sgd, group)
+    train_both(bags, sw.shard_embeddings(bags, MIXED_PLAN, group=group, device=gpu()), sgd, group)
 
 
 def test_ranks_start_from_rank_0s_values_and_leave_the_original_alone(rank):
@@ -85,8 +86,8 @@ def test_ranks_start_from_rank_0s_values_and_leave_the_original_alone(rank):
     for tensor in bags.state_dict().values():
         tensor.add_(rank)
     before = {key: tensor.clone() for key, tensor in bags.state_dict().items()}
-    trained = sw.shard_embeddings(bags, MIXED_PLAN)
-    assert_close(trained(mixed_batch(rank)), mixed_model()(mixed_batch(rank)))
+    trained = sw.shard_embeddings(bags, MIXED_PLAN, device=gpu())
+    assert_close(trained(mixed_batch(rank)), mixed_model()(mixed_batch(rank)), check_device=False)
     for tensor in trained.state_dict().values():
         tensor.zero_()
     assert_close(bags.state_dict(), before)
@@ -101,7 +102,7 @@ def test_gradients_add_up_over_calls_and_backward_passes(rank, world_size):
         loss.backward()
 
     bags = mixed_model()
-    trained = sw.shard_embeddings(bags, MIXED_PLAN)
+    trained = sw.shard_embeddings(bags, MIXED_PLAN, device=gpu())
     accumulate(trained, rank, 1)
     for other in range(world_size):
         accumulate(bags, other, 1 / world_size)
@@ -122,7 +123,7 @@ class LearnedPerId(nn.Module):
 def test_a_processor_on_two_features_trains_as_one_and_may_have_sparse_gradients(rank):
     bags = mixed_model()
     bags.processors.row_wise_ids = bags.processors.table_wise_ids = LearnedPerId().double()
-    trained = sw.shard_embeddings(bags, MIXED_PLAN)
+    trained = sw.shard_embeddings(bags, MIXED_PLAN, device=gpu())
     train_both(bags, trained, sgd)
     loss_of(trained(mixed_batch(rank))).backward()
     assert trained.processors.table_wise_ids.factors.weight.grad.is_sparse
@@ -134,20 +135,20 @@ def test_each_table_keeps_its_dtype(rank, world_size):
     bags = sw.EmbeddingBags(tables)
     for name, dtype in dtypes.items():  # small integers, which every dtype adds exactly
         bags.tables[name].weight = nn.Parameter(torch.arange(55).view(11, 5).to(dtype))
-    trained = sw.shard_embeddings(bags, MIXED_PLAN)
+    trained = sw.shard_embeddings(bags, MIXED_PLAN, device=gpu())
     pooled = trained(mixed_batch(rank))
-    assert_close(pooled, bags(mixed_batch(rank)), rtol=0, atol=0)
+    assert_close(pooled, bags(mixed_batch(rank)), rtol=0, atol=0, check_device=False)
     loss_of(pooled).backward()
     assert {name: trained.tables[name].weight.grad.dtype for name in dtypes} == dtypes
 
 
 def test_evaluation_records_no_graph(rank):
     bags = mixed_model()
-    trained = sw.shard_embeddings(bags, MIXED_PLAN).eval()
+    trained = sw.shard_embeddings(bags, MIXED_PLAN, device=gpu()).eval()
     for mode in (torch.no_grad, torch.inference_mode):
         with mode():
             pooled = trained(mixed_batch(rank))
-        assert_close(pooled, bags(mixed_batch(rank)))
+        assert_close(pooled, bags(mixed_batch(rank)), check_device=False)
         assert not any(output.requires_grad for output in pooled.values())
 
 
@@ -155,7 +156,7 @@ def test_evaluation_records_no_graph(rank):
 def test_a_row_wise_mean_divides_by_the_whole_bag():
     bags = sw.EmbeddingBags([sw.Table("t", rows=4, dim=1, features=["f"], pooling="mean")])
     bags.load_state_dict({"tables.t.weight": torch.arange(4.0).view(4, 1)})
-    trained = sw.shard_embeddings(bags, {"t": "row_wise"})
+    trained = sw.shard_embeddings(bags, {"t": "row_wise"}, device=gpu())
     assert trained(sw.JaggedBatch(["f"], torch.tensor([1, 3]), torch.tensor([2])))["f"].item() == 2
 
 
@@ -164,10 +165,10 @@ def test_a_row_wise_mean_divides_by_the_whole_bag():
 def test_no_samples_no_ids_and_ranks_that_hold_nothing(sharding):
     table = sw.Table("t", rows=1, dim=2, features=["f"], pooling="mean")
     bags = sw.EmbeddingBags([table], processors={"f": sw.PositionWeights(2)})
-    trained = sw.shard_embeddings(bags, {"t": sharding})
+    trained = sw.shard_embeddings(bags, {"t": sharding}, device=gpu())
     for lengths in ([], [0, 0]):
         pooled = trained(sw.JaggedBatch(["f"], torch.tensor([]), torch.tensor(lengths)))["f"]
-        assert_close(pooled, torch.zeros(len(lengths), 2))
+        assert_close(pooled, torch.zeros(len(lengths), 2), check_device=False)
         pooled.sum().backward()
         assert not any(p.grad.to_dense().any() for p in trained.parameters())
 
@@ -179,7 +180,7 @@ def test_the_number_of_collectives_does_not_depend_on_the_tables():
         tables = [sw.Table(name, rows=4, dim=2, features=[name]) for name in names]
         processors = {name: sw.PositionWeights(2) for name in names if processed}
         plan = {name: SHARDINGS[index % 3] for index, name in enumerate(names)}
-        trained = sw.shard_embeddings(sw.EmbeddingBags(tables, processors), plan)
+        trained = sw.shard_embeddings(sw.EmbeddingBags(tables, processors), plan, device=gpu())
         batch = sw.JaggedBatch(names, torch.arange(2 * count) % 4, torch.full((count,), 2))
         with rankwise.calls() as calls:
             loss_of(trained(batch)).backward()
@@ -193,7 +194,7 @@ def test_the_number_of_collectives_does_not_depend_on_the_tables():
 def test_the_plan_shows_in_the_models_repr():
     tables = [sw.Table(f"t{rows}", rows=rows, dim=2, features=[f"f{rows}"]) for rows in (90, 5, 6)]
     assert_expected_inline(
-        sw.shard_embeddings(sw.EmbeddingBags(tables)).extra_repr(),
+        sw.shard_embeddings(sw.EmbeddingBags(tables), device=gpu()).extra_repr(),
         """plan={'t90': 'row_wise', 't5': 'table_wise', 't6': 'table_wise'}""",
     )
 
@@ -202,7 +203,7 @@ def test_the_plan_shows_in_the_models_repr():
 @pytest.mark.parametrize("coalesced", [False, True])
 def test_a_large_table_takes_exactly_the_update_that_a_plain_tensor_would(coalesced):
     bags = sw.EmbeddingBags([sw.Table("t", rows=3000, dim=256, features=["f"])])
-    trained = sw.shard_embeddings(bags)
+    trained = sw.shard_embeddings(bags, device=gpu())
     batch = sw.JaggedBatch(["f"], torch.randint(3000, (5000,)), torch.full((500,), 10))
     loss_of(trained(batch)).backward()
     weight = trained.tables.t.weight
@@ -217,7 +218,7 @@ def test_a_large_table_takes_exactly_the_update_that_a_plain_tensor_would(coales
 def test_under_activation_checkpointing_ranks_may_read_different_outputs(rank):
     tables = [sw.Table(p, rows=2, dim=1, features=[p], pooling=p) for p in ("sum", "mean")]
     plan = {"sum": "table_wise", "mean": "table_wise"}
-    trained = sw.shard_embeddings(sw.EmbeddingBags(tables), plan)
+    trained = sw.shard_embeddings(sw.EmbeddingBags(tables), plan, device=gpu())
     batch = sw.JaggedBatch(["sum", "mean"], torch.tensor([0, 0, 1]), torch.tensor([1, 2]))
     name = tables[rank].name  # the table that this rank holds, too
     checkpoint(trained, batch, use_reentrant=False)[name].sum().backward()

@@ -10,6 +10,7 @@ from torch.testing import assert_close
 
 import rankwise
 import shardwise as sw
+from suites.runtime.devices import gpu
 from suites.runtime.embeddings.programs import (
     MIXED_PLAN,
     SHARDINGS,
@@ -36,16 +37,16 @@ def test_a_sharded_parent_trains_and_clips_like_the_unsharded_model(sparse, rank
     torch.manual_seed(0)
     plain = Recommender(mixed_model(sparse=False))  # torch clips dense gradients only
     model = copy.deepcopy(plain)
-    model.bags = sw.shard_embeddings(mixed_model(sparse=sparse), MIXED_PLAN)
-    sw.shard_module(model.top)
-    sw.shard_module(model)
+    model.bags = sw.shard_embeddings(mixed_model(sparse=sparse), MIXED_PLAN, device=gpu())
+    sw.shard_module(model.top, device=gpu())
+    sw.shard_module(model, device=gpu())
     optimisers = [torch.optim.SGD(m.parameters(), lr=0.1) for m in (plain, model)]
     for step in range(3):
         batches = [mixed_batch(100 * step + r) for r in range(world_size)]
         (sum(map(plain, batches)) / world_size).backward()
         model(batches[rank]).backward()
         norm = nn.utils.clip_grad_norm_(plain.parameters(), 0.5)
-        assert_close(sw.clip_grad_norm_(model, 0.5), norm)
+        assert_close(sw.clip_grad_norm_(model, 0.5).cpu(), norm)
         for optimiser in optimisers:
             optimiser.step()
             optimiser.zero_grad()
@@ -56,15 +57,17 @@ def test_a_sharded_parent_trains_and_clips_like_the_unsharded_model(sparse, rank
 def test_a_full_state_dict_loads_under_each_plan(rank):
     bags = mixed_model()
     for sharding in SHARDINGS:
-        trained = sw.shard_embeddings(mixed_model("meta"), dict.fromkeys(SHARDINGS, sharding))
+        trained = sw.shard_embeddings(
+            mixed_model("meta"), dict.fromkeys(SHARDINGS, sharding), device=gpu()
+        )
         sw.load_full_state_dict(trained, bags.state_dict())
-        assert_close(trained(mixed_batch(rank)), bags(mixed_batch(rank)))
+        assert_close(trained(mixed_batch(rank)), bags(mixed_batch(rank)), check_device=False)
 
 
 @pytest.mark.ranks(2)
 def test_a_copy_and_assigned_state_are_still_known_to_be_shards():
     bags = mixed_model()
-    trained = sw.shard_embeddings(bags, MIXED_PLAN)
+    trained = sw.shard_embeddings(bags, MIXED_PLAN, device=gpu())
     copied = copy.deepcopy(trained)
     nn.Sequential(trained).load_state_dict(nn.Sequential(copied).state_dict(), assign=True)
     for model in (trained, copied):

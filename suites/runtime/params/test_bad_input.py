@@ -8,6 +8,7 @@ from expecttest import assert_expected_inline
 from torch import nn
 
 import shardwise as sw
+from suites.runtime.devices import gpu
 from suites.runtime.params.twins import Twins, mlp
 
 pytestmark = pytest.mark.ranks(2)
@@ -18,7 +19,7 @@ def build():
 
 
 def test_bad_options_on_one_rank(rank, world_size):
-    model = build()
+    model = build().to(gpu())
     before = copy.deepcopy(model.state_dict())
     messages = []
     for options in (
@@ -47,9 +48,9 @@ Nothing can be computed on 'meta'. Pass a real device.""",
 @pytest.mark.ranks(2, 3, only=True)
 def test_ranks_that_pass_different_things(rank):
     with pytest.raises(ValueError, match=r"rank 0 has weight as torch.float32\[1, 4\]"):
-        sw.shard_module(nn.Linear(4, 1 + rank))
+        sw.shard_module(nn.Linear(4, 1 + rank), device=gpu())
     with pytest.raises(ValueError, match="rank 0 has strategy='no_shard'"):
-        sw.shard_module(build(), strategy="full_shard" if rank else "no_shard")
+        sw.shard_module(build(), strategy="full_shard" if rank else "no_shard", device=gpu())
 
 
 def test_modules_that_cannot_be_sharded():
@@ -67,7 +68,7 @@ def test_modules_that_cannot_be_sharded():
         "model",
     ):
         with pytest.raises((ValueError, TypeError)) as error:
-            sw.shard_module(module, strategy="no_shard")
+            sw.shard_module(module, strategy="no_shard", device=gpu())
         messages.append(str(error.value))
     assert_expected_inline(
         "\n".join(messages),
@@ -154,7 +155,7 @@ def test_parameters_added_after_sharding_are_refused_as_ranks_would_drift_apart(
         net[1][0] = nn.Linear(4, 3)
     with pytest.raises(RuntimeError, match=r"1\.0\.weight was added after shard_module"):
         model(x)
-    sw.shard_module(model[1][0])
+    sw.shard_module(model[1][0], device=gpu())
     twins.train()
 
 
@@ -162,29 +163,29 @@ def test_parameters_added_after_sharding_are_refused_as_ranks_would_drift_apart(
 def test_a_layer_called_outside_its_unit_does_not_compute_with_shards():
     for strategy in ("full_shard", "no_shard"):
         twins = Twins(build, ["0"], strategy=strategy)
-        model, x = twins.model, twins.batch(0)
+        model, x = twins.model, twins.batch(0).to(twins.device)
         for call in (model.forward, model[1], model[0][0]):
             with pytest.raises(RuntimeError, match="Linear was called outside"):
                 call(x)
         with sw.summon_full_params(model):
-            torch.testing.assert_close(model[1](x), twins.plain[1](x))
+            torch.testing.assert_close(model[1](x).cpu(), twins.plain[1](x.cpu()))
         twins.train()
     with torch.no_grad():  # they are whole, and there is no gradient to average
-        torch.testing.assert_close(model[1](x), twins.plain[1](x))
+        torch.testing.assert_close(model[1](x).cpu(), twins.plain[1](x.cpu()))
 
 
 def test_a_backward_that_bypasses_the_outputs_raises_and_does_not_read_freed_memory():
-    model, hidden = sw.shard_module(build()), []
+    model, hidden = sw.shard_module(build(), device=gpu()), []
     model[1].register_forward_hook(lambda module, args, output: hidden.append(output))
-    model(torch.ones(1, 4))
+    model(torch.ones(1, 4, device=gpu()))
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         hidden[0].sum().backward()
 
 
 def test_a_write_to_a_parameter_in_forward_is_reported():
-    model = sw.shard_module(nn.Embedding(4, 4, max_norm=0.1))
+    model = sw.shard_module(nn.Embedding(4, 4, max_norm=0.1), device=gpu())
     with pytest.warns(UserWarning, match="is lost"):
-        model(torch.tensor([1]))
+        model(torch.tensor([1], device=gpu()))
 
 
 def test_a_state_that_does_not_fit_on_one_rank(rank, world_size):

@@ -13,6 +13,7 @@ from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 
 import shardwise as sw
 from shardwise.state import Layout, set_layout
+from suites.runtime.devices import gpu
 from suites.runtime.params.twins import Twins
 
 STORED = Path(__file__).parent / "stored"
@@ -50,7 +51,7 @@ def run_steps(model, optimizer, steps, rank=0, ranks=1):
     for step in steps:
         batch = torch.randn(12, 17, generator=torch.Generator().manual_seed(step))
         with torch.no_grad():
-            losses.append(model(batch).square().mean())
+            losses.append(model(batch).square().mean().cpu())
         model(batch.chunk(ranks)[rank]).square().mean().backward()
         optimizer.step()
         optimizer.zero_grad()
@@ -225,13 +226,13 @@ def test_a_stored_checkpoint_opens(version, open_):
 
     def step(model, optimizer):
         optimizer.zero_grad()
-        model(torch.tensor([1.0, -2.0])).square().sum().backward()
+        model(torch.tensor([1.0, -2.0], device=model.weight.device)).square().sum().backward()
         optimizer.step()
 
     step(plain, oracle)
     model = nn.Linear(2, 3)
     model.bias.requires_grad_(False)
-    optimizer = torch.optim.Adam(sw.shard_module(model).parameters())
+    optimizer = torch.optim.Adam(sw.shard_module(model, device=gpu()).parameters())
     open_(model, optimizer, STORED / f"version{version}")
     step(plain, oracle)
     step(model, optimizer)

@@ -11,6 +11,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 import rankwise
 import shardwise as sw
+from suites.runtime.devices import gpu
 from suites.runtime.params.twins import STRATEGIES, Twins, forms, mlp
 
 pytestmark = pytest.mark.ranks(2, only=True)
@@ -75,11 +76,11 @@ def test_grad_scaler_skips_a_step_on_every_rank_when_one_row_overflows():
     for form, fused in itertools.product(forms(), (False, True)):
         twins, scales = Twins(matrix, **form), []
         for model in (twins.plain, twins.model):
-            scaler = torch.amp.GradScaler("cpu")
+            scaler = torch.amp.GradScaler(model.weight.device.type)
             optimizer = torch.optim.SGD(model.parameters(), 0.1, fused=fused)
             for factor in (1e36, 1, 1):
-                loss = (model(twins.batch(0)) * torch.tensor([factor] + [1.0] * 7)).mean()
-                scaler.scale(loss).backward()
+                loss = (model(twins.batch(0)).cpu() * torch.tensor([factor] + [1.0] * 7)).mean()
+                scaler.scale(loss.to(model.weight.device)).backward()
                 scaler.step(optimizer)
                 scaler.update()
                 optimizer.zero_grad()
@@ -110,7 +111,9 @@ def test_groups_that_cross(rank):
     replicated = DistributedDataParallel(twins.model, process_group=mesh.get_group(0))
     replicated(twins.batch(rank)).sum().backward()
     (sum(twins.plain(twins.batch(r)).sum() for r in range(4)) / 4).backward()
-    torch.testing.assert_close(twins.model.weight.grad, twins.plain.weight.grad.chunk(2)[rank % 2])
+    torch.testing.assert_close(
+        twins.model.weight.grad.cpu(), twins.plain.weight.grad.chunk(2)[rank % 2]
+    )
 
 
 def test_save_pretrained_writes_only_whole_weights():
@@ -123,7 +126,9 @@ def test_save_pretrained_writes_only_whole_weights():
         with pytest.raises(RuntimeError, match=r"one rank's shard of 0\.weight"):
             twins.model.save_pretrained()
         with sw.summon_full_params(twins.model):
-            torch.testing.assert_close(twins.model.save_pretrained(), twins.plain.state_dict())
+            torch.testing.assert_close(
+                twins.model.save_pretrained(), twins.plain.state_dict(), check_device=False
+            )
 
 
 class Mixture(nn.Module):
@@ -153,4 +158,4 @@ def test_ranks_that_run_different_units_of_one_size(rank, rank_device):
 def test_replicas_that_run_different_units(rank):
     model = Twins(Mixture, ["experts.0", "experts.1"], mesh=init_device_mesh("cpu", (2, 2))).model
     with pytest.raises(RuntimeError, match="Ranks ran different sharded modules"):
-        model.experts[rank // 2](torch.ones(4)).sum().backward()
+        model.experts[rank // 2](torch.ones(4, device=gpu())).sum().backward()

@@ -67,7 +67,7 @@ def test_any_optimiser_trains_and_resumes(kind, rank, world_size, shared_tmp_pat
 
 def test_an_optimiser_with_state_and_hooks_from_before_sharding():
     twins = Twins(matrices, mesh=line())
-    twins.model, seen = copy.deepcopy(twins.plain), []
+    twins.model, seen = copy.deepcopy(twins.plain).to(twins.device), []
     optimizers = [torch.optim.Adagrad(model.parameters()) for model in (twins.model, twins.plain)]
     twins.model[0].weight.register_hook(lambda grad: seen.append(grad.shape))
     sw.shard_module(twins.model, mesh=twins.mesh)
@@ -88,7 +88,7 @@ def test_torchs_clipping_and_a_penalty_on_norms():
     ours, theirs = (
         nn.utils.clip_grad_norm_(model.parameters(), 0.01) for model in (twins.model, twins.plain)
     )
-    torch.testing.assert_close(ours.full_tensor(), theirs)
+    torch.testing.assert_close(ours.full_tensor().cpu(), theirs)
     twins.check()
 
 
@@ -164,7 +164,7 @@ def test_a_parameter_meets_a_ranks_own_batch_only_through_full_tensor(rank):
         return (F.linear(model(x), weight) / temperature).square().mean()
 
     twins = Twins(build, loss=loss, mesh=line())
-    mine = twins.batch(rank)
+    mine = twins.batch(rank).to(twins.device)
     for use in (
         lambda: F.linear(mine, twins.model.weight),
         lambda: mine / twins.model.temperature,

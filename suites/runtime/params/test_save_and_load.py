@@ -16,6 +16,7 @@ from torch.distributed.device_mesh import init_device_mesh
 import shardwise as sw
 from shardwise.state import folder as folders
 from shardwise.state import storage
+from suites.runtime.devices import gpu
 
 pytestmark = pytest.mark.ranks(2)
 
@@ -29,12 +30,12 @@ def plain(seed, layers=2):
 
 
 def build(seed, layers=2):
-    return sw.shard_module(plain(seed, layers))
+    return sw.shard_module(plain(seed, layers), device=gpu())
 
 
 def stepped(model, kind=torch.optim.AdamW, **options):
     optimizer = kind(model.parameters(), **options)
-    model(torch.ones(2, 4)).sum().backward()
+    model(torch.ones(2, 4, device=gpu())).sum().backward()
     optimizer.step()
     optimizer.zero_grad()
     return optimizer
@@ -124,7 +125,7 @@ def test_a_rank_that_cannot_write_leaves_the_older_checkpoint(rank, shared_tmp_p
     sw.save(shared_tmp_path, build(1))
     before = sorted(shared_tmp_path.rglob("*"))
     with pytest.raises(Exception, match="lambda"):
-        sw.save(shared_tmp_path, sw.shard_module(Unpicklable(*plain(2))))
+        sw.save(shared_tmp_path, sw.shard_module(Unpicklable(*plain(2)), device=gpu()))
     assert_opens_as(shared_tmp_path, 1)
     assert sorted(shared_tmp_path.rglob("*")) == before
 
@@ -197,9 +198,9 @@ def test_keys_must_be_the_models_unless_strict_is_off(save, shared_tmp_path):
         assert tuple(map(sorted, result)) == tuple(map(sorted, unmatched))
         expected.load_state_dict(plain(1, layers).state_dict(), strict=False)
         assert_holds(model, expected)
-    save(shared_tmp_path / "wide", sw.shard_module(nn.Sequential(nn.Linear(4, 5))))
+    save(shared_tmp_path / "wide", sw.shard_module(nn.Sequential(nn.Linear(4, 5)), device=gpu()))
     assert_refused(shared_tmp_path / "wide", r"has shape \[5, 4\]", strict=False)
-    save(shared_tmp_path / "other", sw.shard_module(nn.Linear(4, 4)))
+    save(shared_tmp_path / "other", sw.shard_module(nn.Linear(4, 4), device=gpu()))
     assert_refused(shared_tmp_path / "other", "0.weight is missing", strict=False)
 
 
@@ -246,7 +247,7 @@ class Versioned(nn.Linear):
 def with_notes(notes):
     model = Versioned()
     model.notes = notes
-    return sw.shard_module(model)
+    return sw.shard_module(model, device=gpu())
 
 
 def test_extra_state_of_version_1_opens_whole(shared_tmp_path):
@@ -289,7 +290,7 @@ def test_a_programs_own_save_pretrained_is_not_refused(shared_tmp_path):
     def save_pretrained():
         return model.state_dict()
 
-    model = sw.shard_module(Pretrained(*plain(1)))
+    model = sw.shard_module(Pretrained(*plain(1)), device=gpu())
     torch.testing.assert_close(model.save_pretrained(), plain(1).state_dict())
     torch.testing.assert_close(save_pretrained(), model.state_dict())
 
@@ -298,7 +299,7 @@ def test_a_module_that_refuses_its_state_on_one_rank_changes_nothing(
     rank, world_size, shared_tmp_path
 ):
     def versioned(seed, accepts=True):
-        return sw.shard_module(plain(seed).insert(1, Versioned(accepts)))
+        return sw.shard_module(plain(seed).insert(1, Versioned(accepts)), device=gpu())
 
     saved, model = versioned(1), versioned(2, accepts=rank != world_size - 1)
     saved[1].notes = {1: [], "seen": {"a": 1}, "sum": torch.ones(3)}
@@ -327,7 +328,7 @@ def test_ranks_must_pass_one_full_state_but_keep_their_own_buffers(rank):
         sw.load_full_state_dict(model, plain(min(rank, 1)).state_dict())
     assert_holds(model, plain(3))
 
-    norm = sw.shard_module(nn.BatchNorm1d(4))
+    norm = sw.shard_module(nn.BatchNorm1d(4), device=gpu())
     state = sw.full_state_dict(norm) | {"running_mean": torch.full([4], float(rank))}
     sw.load_full_state_dict(norm, state)
     assert norm.running_mean.tolist() == [rank] * 4
@@ -363,7 +364,7 @@ def test_weights_as_hugging_face_writes_a_tied_model(rank, shared_tmp_path):
         for given in (state, {} if rank else state)
     ]
     for load in loads:
-        model = sw.shard_module(tied(2))
+        model = sw.shard_module(tied(2), device=gpu())
         with pytest.raises(ValueError, match="pass strict=False"):
             load(model)
         assert load(model, strict=False) == ([], ["0.mask"])
@@ -383,7 +384,7 @@ def test_torchs_own_tools_open_a_checkpoint(shared_tmp_path, tmp_path):
 
 
 @pytest.mark.ranks(3)
-def test_sharded_tensors_and_tables_resume_in_one_process(rank, world_size, shared_tmp_path):
+def test_sharded_tensors_and_tables_resume_in_one_process(rank_device, world_size, shared_tmp_path):
     def parts(seed):
         torch.manual_seed(seed)
         bags = sw.EmbeddingBags([sw.Table(name, rows=5, dim=4, features=[name]) for name in "ab"])
@@ -401,8 +402,11 @@ def test_sharded_tensors_and_tables_resume_in_one_process(rank, world_size, shar
     def momentum(model):
         return torch.optim.SGD(model.parameters(), lr=0.01, momentum=0.9)
 
-    mesh, model, expected = init_device_mesh("cpu", (world_size,)), parts(1), parts(1)
-    model["bags"] = sw.shard_embeddings(model["bags"], {"a": "row_wise", "b": "table_wise"})
+    mesh, model, expected = init_device_mesh(rank_device.type, (world_size,)), parts(1), parts(1)
+    model["dense"].to(rank_device)
+    model["bags"] = sw.shard_embeddings(
+        model["bags"], {"a": "row_wise", "b": "table_wise"}, device=rank_device
+    )
     for layer, placement in zip(model["dense"], [sw.Shard(1), sw.Replicate()], strict=True):
         layer.weight = nn.Parameter(sw.distribute(layer.weight, mesh, [placement]))
     optimizer, oracle = momentum(model), momentum(expected)
@@ -421,7 +425,7 @@ def test_sharded_tensors_and_tables_resume_in_one_process(rank, world_size, shar
 @pytest.mark.ranks(2, only=True)
 def test_load_state_dict_refuses_another_ranks_shards(rank, shared_tmp_path):
     bags = sw.EmbeddingBags([sw.Table("a", rows=4, dim=2, features=["a"])])
-    for model in (build(1), sw.shard_embeddings(bags, {"a": "row_wise"})):
+    for model in (build(1), sw.shard_embeddings(bags, {"a": "row_wise"}, device=gpu())):
         before = sw.full_state_dict(model)
         torch.save(dict(model.state_dict()), shared_tmp_path / str(rank))
         dist.barrier()

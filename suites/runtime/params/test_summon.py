@@ -80,7 +80,9 @@ def test_the_module_is_usable_after_an_exception(rank_device):
 def test_a_layer_within_a_unit_can_be_summoned(form):
     twins = Twins(build, **form)
     with sw.summon_full_params(twins.model[0]):
-        torch.testing.assert_close(twins.model[0].state_dict(), twins.plain[0].state_dict())
+        torch.testing.assert_close(
+            twins.model[0].state_dict(), twins.plain[0].state_dict(), check_device=False
+        )
         with pytest.raises(RuntimeError, match="only some of its parameters are whole"):
             twins.model(twins.batch(0))
     twins.train()
@@ -104,7 +106,9 @@ def test_summoning_with_autograd_off(form, mode, rank):
     twins = Twins(build, ["0"], **form)
     twins.backward()
     with mode(), sw.summon_full_params(twins.model, with_grads=True):
-        torch.testing.assert_close(twins.model(twins.batch(rank)), twins.plain(twins.batch(rank)))
+        torch.testing.assert_close(
+            twins.model(twins.batch(rank)).cpu(), twins.plain(twins.batch(rank))
+        )
     twins.train()
 
 

@@ -310,7 +310,9 @@ def test_generate_may_call_the_module_or_only_its_layers():
 
     for twins in each_strategy(build, ["a"]):
         x = twins.batch(0)
-        torch.testing.assert_close(twins.model.generate(x), twins.plain.generate(x))
+        torch.testing.assert_close(
+            twins.model.generate(x.to(twins.device)).cpu(), twins.plain.generate(x)
+        )
         twins.train(1)
 
 
@@ -321,7 +323,7 @@ def test_autograd_grad_gives_shards_and_leaves_grad_alone():
         torch.autograd.grad(model(x).sum(), list(model.parameters()))
         for model in (twins.model, twins.plain)
     )
-    torch.testing.assert_close(ours, tuple(map(my_rows, theirs)))
+    torch.testing.assert_close(ours, tuple(map(my_rows, theirs)), check_device=False)
     twins.check()
 
 
@@ -341,7 +343,9 @@ def test_batch_statistics_are_per_rank(rank):
     for twins in each_strategy(lambda: nn.Sequential(nn.BatchNorm1d(4), square()), ["0"]):
         twins.backward()
         twins.check()
-        torch.testing.assert_close(twins.model[0].running_mean, 0.1 * twins.batch(rank).mean(0))
+        torch.testing.assert_close(
+            twins.model[0].running_mean.cpu(), 0.1 * twins.batch(rank).mean(0)
+        )
 
 
 @pytest.mark.ranks(2, device="accelerator")
@@ -382,7 +386,7 @@ def test_a_subgroup_trains_by_itself(rank, world_size):
     twins.model(twins.batch(rank)).sum().backward()
     (sum(twins.plain(twins.batch(r)).sum() for r in members) / len(members)).backward()
     norm = nn.utils.clip_grad_norm_(twins.plain.parameters(), 0.1)
-    torch.testing.assert_close(sw.clip_grad_norm_(twins.model, 0.1), norm)
+    torch.testing.assert_close(sw.clip_grad_norm_(twins.model, 0.1).cpu(), norm)
     for model in (twins.model, twins.plain):
         torch.optim.SGD(model.parameters(), lr=1).step()
     torch.testing.assert_close(sw.full_state_dict(twins.model), twins.plain.state_dict())
@@ -423,9 +427,10 @@ def test_training_goes_on_after_an_exception(fault):
 
 
 def test_a_unit_that_feeds_a_sharded_tensor(world_size):
-    weight = torch.arange(15.0).view(5, 3)
-    sharded = sw.distribute(weight, init_device_mesh("cpu", (world_size,)), [sw.Shard(1)])
     twins, x = Twins(lambda: mlp(4, 4, 5), ["0"]), torch.ones(2, 4)
+    mesh = init_device_mesh(torch.device(twins.device).type, (world_size,))
+    weight = torch.arange(15.0).view(5, 3)
+    sharded = sw.distribute(weight, mesh, [sw.Shard(1)])
     (twins.plain(x) @ weight).sum().backward()
     (twins.model(x) @ sharded).sum().backward()
     twins.check()

@@ -7,8 +7,10 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
+from torch.utils._pytree import tree_map_only
 
 import shardwise as sw
+from suites.runtime.devices import gpu
 
 STRATEGIES = ["full_shard", "shard_grad_op", "no_shard"]
 
@@ -50,14 +52,25 @@ def my_rows(whole, strategy="full_shard", mesh=None):
     return chunks[position] if position < len(chunks) else whole[:0]
 
 
+def inputs_to_the_gpu(module, args, kwargs):
+    return tree_map_only(torch.Tensor, lambda tensor: tensor.to(gpu()), (args, kwargs))
+
+
 class Twins:
-    """`units` names the inner modules to shard, in order; the root is sharded last."""
+    """`units` names the inner modules to shard, in order; the root is sharded last.
+
+    The unsharded model is on the CPU. Given no device, the other takes the same inputs, and
+    computes on the rank's GPU if the run has GPUs.
+    """
 
     def __init__(self, build, units=(), *, width=4, loss=squares, **options):
         torch.manual_seed(0)
         self.plain = build()
         self.model = copy.deepcopy(self.plain)
         self.strategy = options.get("strategy", "full_shard")
+        if "device" not in options and gpu():
+            options["device"] = gpu()
+            self.model.register_forward_pre_hook(inputs_to_the_gpu, with_kwargs=True)
         self.device = options.get("device", "cpu")
         self.mesh = options.get("mesh")
         self.width, self.loss, self.batches = width, loss, 0

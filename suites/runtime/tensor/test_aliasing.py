@@ -11,6 +11,7 @@ from suites.runtime.tensor.oracle import assert_matches, counting, every_placeme
 
 pytestmark = [
     pytest.mark.ranks(1, 3),
+    pytest.mark.usefixtures("on_the_gpu"),
     pytest.mark.filterwarnings("ignore:shardwise has no sharding rule"),
 ]
 

@@ -15,7 +15,7 @@ import rankwise
 import shardwise as sw
 from suites.runtime.tensor.oracle import assert_matches, counting, every_placement, mesh_of, spread
 
-pytestmark = pytest.mark.ranks(2, only=True)
+pytestmark = [pytest.mark.ranks(2, only=True), pytest.mark.usefixtures("on_the_gpu")]
 
 ROWS = [sw.Shard(0)]
 
@@ -57,6 +57,7 @@ TypeError: Shard takes the index of a tensor dimension, but got '0'. Pass an int
     assert_matches(x, whole, mesh)
 
 
+@pytest.mark.ranks(2, only=True, device="cpu")  # a message names the device
 def test_bad_tensors_and_meshes():
     mesh, whole = mesh_of(2), counting(3, 2)
     x = sw.distribute(whole, mesh, ROWS)
@@ -142,7 +143,7 @@ def test_one_ranks_mistake_is_an_error_on_the_whole_mesh(rank):
     assert_matches(sw.distribute(counting(4), mesh, placements), counting(4), mesh)
 
 
-@pytest.mark.ranks(4, only=True)
+@pytest.mark.ranks(4, only=True, device="cpu")  # CUDA raises for none of these
 @pytest.mark.parametrize("mesh_shape", [(4,), (2, 2)], ids=str)
 def test_a_bad_value_on_one_rank_raises_on_all(mesh_shape):
     """Three elements leave a rank with none, which meets no bad value even in a replicated one."""

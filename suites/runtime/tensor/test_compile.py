@@ -6,7 +6,7 @@ import torch
 import shardwise as sw
 from suites.runtime.tensor.oracle import assert_matches, counting, mesh_of, seeded, spread
 
-pytestmark = pytest.mark.ranks(2)
+pytestmark = [pytest.mark.ranks(2), pytest.mark.usefixtures("on_the_gpu")]
 
 
 def compiled(function, fullgraph=True):

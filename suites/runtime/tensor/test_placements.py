@@ -20,6 +20,8 @@ from suites.runtime.tensor.oracle import (
     spread,
 )
 
+pytestmark = pytest.mark.usefixtures("on_the_gpu")
+
 EXACT = {"rtol": 0, "atol": 0}
 
 
@@ -60,7 +62,7 @@ def test_every_redistribution_on_a_two_dimensional_mesh():
 
 @pytest.mark.ranks(4, only=True)
 def test_pieces_follow_the_mesh_and_not_the_rank_numbers(rank):
-    mesh = DeviceMesh("cpu", [[3, 0], [1, 2]])
+    mesh = DeviceMesh(torch.get_default_device().type, [[3, 0], [1, 2]])
     whole = counting(7, 3)
     x = sw.distribute(whole * (rank == 3), mesh, [sw.Shard(0), sw.Shard(0)])
     assert_matches(x, whole, mesh)
@@ -71,7 +73,7 @@ def test_pieces_follow_the_mesh_and_not_the_rank_numbers(rank):
 
 @pytest.mark.ranks(4, only=True)
 def test_each_slice_of_a_mesh_holds_a_tensor_of_its_own(rank):
-    mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("dp", "tp"))
+    mesh = init_device_mesh(torch.get_default_device().type, (2, 2), mesh_dim_names=("dp", "tp"))
     x = sw.distribute(counting(3) + rank, mesh["tp"], [sw.Shard(0)])
     y = sw.distribute(counting(3), mesh["tp"], [sw.Replicate()])
     assert_matches(x - y, torch.full((3,), rank // 2 * 2, dtype=torch.float64), mesh["tp"])
@@ -135,7 +137,7 @@ def test_second_derivatives(world_size):
     assert_matches(x.grad, plain.grad, mesh)
 
 
-@pytest.mark.ranks(2)
+@pytest.mark.ranks(2, device="cpu")
 def test_one_rank_may_print_alone(rank, world_size):
     x = sw.distribute(counting(3, 2), mesh_of(world_size), [sw.Shard(-1)])
     if rank == 0:
@@ -168,10 +170,10 @@ def test_a_deep_copy_is_independent_and_the_mesh_still_pickles(world_size):
 @pytest.mark.ranks(3, device="accelerator")
 def test_pieces_on_an_accelerator(rank_device, world_size):
     mesh = init_device_mesh(rank_device.type, (world_size,))
-    x = sw.distribute(counting(4, 2), mesh, [sw.Shard(0)]).requires_grad_()
+    x = sw.distribute(counting(4, 2).cpu(), mesh, [sw.Shard(0)]).requires_grad_()
     gram = (x.t() @ x).redistribute([sw.Shard(1)])
     gram.sum().backward()
-    plain = counting(4, 2).requires_grad_()
+    plain = counting(4, 2).cpu().requires_grad_()
     (plain.t() @ plain).sum().backward()
     assert gram.device.type == gram.to_local().device.type == rank_device.type
     torch.testing.assert_close(gram.full_tensor().cpu(), plain.t() @ plain)
