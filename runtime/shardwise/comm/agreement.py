@@ -5,7 +5,7 @@ import contextlib
 import hashlib
 import pickle
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
@@ -19,6 +19,14 @@ def transport_device(group: dist.ProcessGroup | None = None) -> torch.device:
         return torch.device("cpu")
     # With no `device_id`, this is the current GPU, as for torch's own object collectives.
     return (group or dist.group.WORLD).bound_device_id or torch.device(types[0])  # type: ignore[union-attr]
+
+
+def on_gpu(devices: Iterable[torch.device]) -> contextlib.AbstractContextManager[object]:
+    """Make the first GPU among `devices` current in a block, so that votes travel on it."""
+    for device in devices:
+        if device.type == "cuda" and device.index in range(torch.cuda.device_count()):
+            return torch.cuda.device(device)
+    return contextlib.nullcontext()
 
 
 @contextlib.contextmanager

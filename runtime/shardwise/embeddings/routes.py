@@ -103,7 +103,7 @@ class Routes:
         heard = received.tolist()
         samples, *columns = (heard[field::width] for field in range(width))
         if min(samples) < 0:
-            with comm.all_or_none(self.group):
+            with comm.on_gpu([device]), comm.all_or_none(self.group):
                 if isinstance(shares, Exception):
                     raise shares
         weighting = dict(zip(self.features, map(max, columns), strict=False))

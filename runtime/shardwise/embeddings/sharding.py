@@ -15,11 +15,13 @@ from shardwise.embeddings.plan import Layout, lay_out
 from shardwise.embeddings.prefetch import table_parameter
 from shardwise.embeddings.routes import Routes
 from shardwise.embeddings.trained import ShardedEmbeddings
+from shardwise.state import on_the_modules_gpu
 
 # Keeps these messages apart from the program's own.
 _TAG = 0x5345
 
 
+@on_the_modules_gpu
 def shard_embeddings(
     bags: EmbeddingBags,
     plan: Mapping[str, str] | None = None,

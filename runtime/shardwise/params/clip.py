@@ -7,10 +7,11 @@ from torch import nn
 
 from shardwise import comm
 from shardwise.params.unit import reducers
-from shardwise.state import parts, team_of
+from shardwise.state import on_the_modules_gpu, parts, team_of
 
 
 @torch.no_grad()
+@on_the_modules_gpu
 def clip_grad_norm_(module: nn.Module, max_norm: float) -> torch.Tensor:
     """Scale the gradients so that their 2-norm is at most `max_norm`, and return the norm before.
 

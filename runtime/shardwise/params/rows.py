@@ -33,6 +33,10 @@ class RowLayout(Layout):
         return self.shape
 
     @property
+    def compute_device(self) -> torch.device:
+        return self.options.device
+
+    @property
     def is_parallel(self) -> bool:
         """Whether forward sees a `ShardedTensor`."""
         return False

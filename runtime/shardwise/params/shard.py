@@ -22,12 +22,13 @@ from shardwise.params.offload import Uploader
 from shardwise.params.options import Options
 from shardwise.params.rows import RowLayout, row_layout
 from shardwise.params.unit import Unit, all_units, own_units
-from shardwise.state import layout_of, watch_state_dict
+from shardwise.state import layout_of, on_the_modules_gpu, watch_state_dict
 from shardwise.tensor.grid import Grid
 
 M = TypeVar("M", bound=nn.Module)
 
 
+@on_the_modules_gpu
 def shard_module(
     module: M,
     *,

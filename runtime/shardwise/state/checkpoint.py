@@ -15,11 +15,13 @@ from shardwise import comm
 from shardwise.state import optimizer as optimizer_state
 from shardwise.state.convert import from_piece, to_piece
 from shardwise.state.entries import check_fits, entries_of, has_values, team_of
+from shardwise.state.gpu import on_the_modules_gpu
 from shardwise.state.replace import replace_state
 
 VERSION = 1
 
 
+@on_the_modules_gpu
 def sharded_state_dict(module: nn.Module, optimizer: Optimizer | None = None) -> dict[str, Any]:
     """Return a copy of this rank's state, to save or to load into. Every rank must call this.
 
@@ -39,6 +41,7 @@ def sharded_state_dict(module: nn.Module, optimizer: Optimizer | None = None) ->
     return state
 
 
+@on_the_modules_gpu
 def load_sharded_state_dict(
     module: nn.Module, state: Mapping[str, Any], optimizer: Optimizer | None = None
 ) -> None:

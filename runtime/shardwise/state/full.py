@@ -17,9 +17,11 @@ from shardwise.state.entries import (
     team_of,
     unmatched,
 )
+from shardwise.state.gpu import on_the_modules_gpu
 from shardwise.state.replace import replace_state
 
 
+@on_the_modules_gpu
 def full_state_dict(module: nn.Module, *, rank0_only: bool = False) -> dict[str, Any]:
     """Return a copy of the unsharded model's state dict, on the CPU. Every rank must call this.
 
@@ -38,6 +40,7 @@ def full_state_dict(module: nn.Module, *, rank0_only: bool = False) -> dict[str,
     return state if keep else {}
 
 
+@on_the_modules_gpu
 def load_full_state_dict(
     module: nn.Module, state: Mapping[str, Any], *, strict: bool = True
 ) -> Unmatched:

@@ -93,6 +93,11 @@ class Layout:
         return box if box is not None and box.numel else None
 
     @property
+    def compute_device(self) -> torch.device | None:
+        """Where the owner uses the parameter; None if that is wherever it rests."""
+        return None
+
+    @property
     def is_source(self) -> bool:
         """Whether this rank is the first to hold its box, and so the one to save or count it."""
         box = self.box

@@ -12,10 +12,12 @@ from shardwise.state.checkpoint import load_pieces
 from shardwise.state.entries import Unmatched, check_fits, entries_of, team_of, unmatched
 from shardwise.state.folder import INDEX
 from shardwise.state.full import my_values
+from shardwise.state.gpu import on_the_modules_gpu
 from shardwise.state.replace import replace_state
 from shardwise.state.saving import local_path
 
 
+@on_the_modules_gpu
 def load(
     path: str | os.PathLike[str],
     module: nn.Module,

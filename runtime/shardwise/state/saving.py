@@ -14,9 +14,11 @@ from shardwise.state import folder as folders
 from shardwise.state import optimizer as optimizer_state
 from shardwise.state.convert import plain_copy, to_piece
 from shardwise.state.entries import entries_of, has_values, team_of
+from shardwise.state.gpu import on_the_modules_gpu
 from shardwise.state.piece import Piece
 
 
+@on_the_modules_gpu
 def save(
     path: str | os.PathLike[str], module: nn.Module, optimizer: Optimizer | None = None
 ) -> None:
@@ -104,5 +106,5 @@ def _remove_older(folder: Path) -> None:
         warnings.warn(
             f"The checkpoint is saved, but older data remains in {folder}: {error}. "
             "The next save tries to remove it again.",
-            stacklevel=3,
+            stacklevel=4,
         )
