@@ -78,8 +78,10 @@ def test_events_measure_time_only_when_asked_to(second_gpu):
     start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
     assert start.query()
     start.record()
-    torch.ones(64, 64, device="cuda").sum()
+    torch.cuda._sleep(200_000_000)
     end.record()
+    with pytest.raises(RuntimeError, match="must be completed"):
+        start.elapsed_time(end)
     end.synchronize()
     assert start.elapsed_time(end) > 0
     untimed = torch.cuda.current_stream().record_event()
@@ -95,7 +97,9 @@ def test_sync_debug_mode_finds_a_hidden_synchronisation():
     torch.cuda.set_sync_debug_mode("error")
     try:
         x.add_(1)
-        for synchronizing in (x.sum().item, x.nonzero, x.cpu, lambda: x[x > 0]):
+        x[x > 5] = 0
+        x.long().histc(4, 0, 4)
+        for synchronizing in (x.sum().item, x.nonzero, x.cpu, x.histc, lambda: x[x > 0]):
             with pytest.raises(RuntimeError, match="synchronizing CUDA operation"):
                 synchronizing()
     finally:

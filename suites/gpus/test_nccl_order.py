@@ -11,6 +11,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import FullyShardedDataParallel
 
 import rankwise
 from rankwise.devices import virtual
@@ -154,6 +155,17 @@ def a_storage_is_freed_before_the_wait(fixed):
     work.wait()
 
 
+def fsdp1_is_changed_between_forward_and_backward(fixed):
+    """Its backward never waits for the write-back. The twin writes back what was there."""
+    start()
+    inner = FullyShardedDataParallel(torch.nn.Linear(4, 4).cuda())
+    model = FullyShardedDataParallel(torch.nn.Sequential(torch.nn.Linear(4, 4).cuda(), inner))
+    loss = model(full(1)).sum()
+    with FullyShardedDataParallel.summon_full_params(model):
+        inner.weight.data.mul_(1 if fixed else 2)
+    loss.backward()
+
+
 FAULTS = [
     (swapped_tags, 2, "mismatch", "NCCL ignores tags"),
     (receive_then_send, 2, "deadlock", "dist.batch_isend_irecv"),
@@ -173,6 +185,7 @@ FAULTS = [
     (a_result_is_used_before_the_wait, 2, "race", "doubled = tensor * 2"),
     (another_stream_waits, 2, "race", "work.wait() on the default stream"),
     (a_storage_is_freed_before_the_wait, 2, "race", "the memory of a freed one"),
+    (fsdp1_is_changed_between_forward_and_backward, 2, "race", "summon_full_params(model)"),
 ]
 
 
@@ -278,6 +291,48 @@ def test_a_future_carries_the_order_of_the_stream():
 
 
 @nccl
+def test_a_result_may_grow_before_it_has_arrived(rank):
+    dist.all_reduce(full(1))
+    time.sleep(0.1 * rank)
+    dist.all_reduce(tensor := full(1), async_op=True).block_current_stream()
+    assert tensor.resize_(1000)[:4].tolist() == [2] * 4
+
+
+@nccl
+def test_a_message_may_be_freed_before_the_wait(rank):
+    tensor = full(1 - rank)
+    work = (dist.irecv if rank else dist.isend)(tensor, 1 - rank)
+    if rank == 0:
+        tensor.untyped_storage().resize_(0)
+        full(2)
+    work.wait()
+    assert rank == 0 or tensor.tolist() == [1] * 4
+
+
+@only_virtual  # real NCCL takes these, and gives wrong values or spoils memory
+@nccl
+@pytest.mark.filterwarnings("ignore:recv .* never waited for")  # that of the refused batch
+def test_buffers_that_overlap_or_were_freed_are_refused(rank):
+    whole, freed = full(rank), full(1)
+    own, other = whole.chunk(2)[rank], whole.chunk(2)[1 - rank]
+    dist.all_gather_into_tensor(whole, own)
+    dist.reduce_scatter_tensor(own, whole)
+    assert own.tolist() == [2 * rank] * 2
+    for call in (
+        lambda: dist.all_gather_into_tensor(whole, other),
+        lambda: dist.reduce_scatter_tensor(other, whole),
+        lambda: dist.all_to_all_single(whole, whole),
+    ):
+        with pytest.raises(ValueError, match=r"shares? memory"):
+            call()
+    freed.untyped_storage().resize_(4)
+    with pytest.raises(torch.AcceleratorError, match="freed or shrunk"):
+        dist.all_reduce(freed)
+    with pytest.raises(ValueError, match="share memory"):
+        batch((dist.isend, whole, 1 - rank), (dist.irecv, whole, 1 - rank))
+
+
+@nccl
 def test_only_members_make_a_group_with_local_synchronization(rank):
     if rank == 0:
         dist.all_reduce(full(1), group=dist.new_group([0], use_local_synchronization=True))
@@ -289,4 +344,15 @@ def test_a_mesh_of_a_bound_group():
     mesh = init_device_mesh("cuda", (2, 2))
     dist.all_reduce(tensor := full(rank), group=mesh.get_group(0))
     assert tensor[0].item() == 2 + 2 * (rank % 2)
+    dist.destroy_process_group()
+
+
+@pytest.mark.ranks(2, backend=NCCL, init=False, only=True)
+@pytest.mark.parametrize("selected", [False, True])
+def test_a_mesh_selects_the_ranks_gpu_unless_the_program_has(rank, selected):
+    if selected:
+        torch.cuda.set_device(1 - rank)
+    dist.init_process_group("nccl")
+    init_device_mesh("cuda", (2,))
+    assert torch.cuda.current_device() == (1 - rank if selected else rank)
     dist.destroy_process_group()

@@ -94,15 +94,6 @@ def test_data_parallel(wrap, rank, world_size):
     torch.testing.assert_close(actual, train(reference, rows)[rank])
 
 
-def test_fsdp1_may_be_looked_at_between_forward_and_backward(world_size):
-    model, rows = model_and_rows(world_size)
-    model = fsdp1(model)
-    loss = model(rows.cuda()).sum()
-    with fsdp.FullyShardedDataParallel.summon_full_params(model):
-        assert model.module[0][0].weight.shape == (24, 8)
-    loss.backward()
-
-
 def test_tensor_parallel(world_size):
     reference, rows = model_and_rows(world_size)
     model, mesh = copy.deepcopy(reference).cuda(), init_device_mesh("cuda", (world_size,))

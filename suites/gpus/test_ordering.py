@@ -128,6 +128,30 @@ def interleaved_views(fixed):
     return odd
 
 
+@program(Cause.STREAMS)
+def growing_copies_the_values(fixed):
+    x, side = ready(0), torch.cuda.Stream()
+    x.record_stream(side)
+    with torch.cuda.stream(side):
+        hold_up()
+        x.fill_(1)
+    if fixed:
+        torch.cuda.current_stream().wait_stream(side)
+    return x.resize_(2 * SIZE)[:SIZE]
+
+
+@program(Cause.STREAMS)
+def batch_norm_writes_its_statistics(fixed):
+    norm, side = torch.nn.BatchNorm1d(SIZE, momentum=1).cuda(), torch.cuda.Stream()
+    rows = ready(1).expand(2, SIZE)
+    with torch.cuda.stream(side), torch.no_grad():
+        hold_up()
+        norm(rows)
+    if fixed:
+        torch.cuda.current_stream().wait_stream(side)
+    return norm.running_mean.clone()
+
+
 def freed_while_read(protect):
     torch.cuda.empty_cache()
     seen, x, side = ready(0), ready(1), torch.cuda.Stream()
@@ -216,6 +240,19 @@ def refilling_a_pinned_source(fixed):
         copied.synchronize()
     source.copy_(torch.zeros(SIZE))
     return x
+
+
+@program(Cause.UPLOAD)
+def refilling_through_numpy(fixed):
+    first, second, source = ready(0), ready(0), ready(0, device="cpu", pin_memory=True)
+    array = source.numpy()
+    for value, target in ((1, first), (2, second)):
+        array[:] = value
+        hold_up()
+        target.copy_(source, non_blocking=True)
+        if fixed:
+            torch.cuda.synchronize()
+    return first
 
 
 @program(Cause.UPLOAD)

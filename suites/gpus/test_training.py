@@ -6,6 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
@@ -236,3 +237,29 @@ def test_a_compiled_model_gives_the_eager_gradients():
     torch.compile(step, fullgraph=True)(model, x.cuda()).backward()
     step(reference, x).backward()
     assert_same(gradients(model), gradients(reference))
+
+
+def test_a_forced_attention_kernel_refuses_what_it_cannot_take():
+    query = torch.randn(1, 2, 8, 8, device="cuda")
+    with sdpa_kernel(SDPBackend.FLASH_ATTENTION):
+        F.scaled_dot_product_attention(*[query.half()] * 3, dropout_p=0.5)
+        with pytest.raises(RuntimeError, match="No available kernel"):
+            F.scaled_dot_product_attention(query, query, query)
+
+
+def test_a_product_has_the_dtype_that_was_asked_for_under_autocast():
+    ones = torch.ones(2, 2, device="cuda", dtype=torch.bfloat16)
+    with torch.autocast("cuda", torch.bfloat16):
+        assert torch.mm(ones, ones, out_dtype=torch.float32).dtype == torch.float32
+
+
+def test_operators_that_take_float16_only_on_cuda():
+    whole = torch.arange(64.0).view(1, 4, 4, 4)
+    for compute in (
+        lambda x: F.avg_pool3d(x, 2),
+        lambda x: F.interpolate(x, 2, mode="bilinear", antialias=True),
+    ):
+        results = []
+        for x in (whole.cuda().half().requires_grad_(), whole.clone().requires_grad_()):
+            results.append([output := compute(x), *torch.autograd.grad(output.sum(), x)])
+        torch.testing.assert_close(results[0], [each.cuda().half() for each in results[1]])

@@ -13,7 +13,7 @@ import torch.distributed as dist
 from rankwise.backends import LONGEST_SHORT_TIMEOUT
 from rankwise.devices import virtual
 from rankwise.dispatch import calls
-from rankwise.nccl import checks, internals
+from rankwise.nccl import checks, internals, overlaps
 from rankwise.nccl.communicator import Communicator
 from rankwise.nccl.routes import route_of
 from rankwise.nccl.streams import Host, Launch, Queue, Results
@@ -86,6 +86,7 @@ class ProcessGroupNCCL:
                 "GPUs. Use a newer rankwise."
             )
         checks.check(call.operation, self._rank, self._size, self.bound_device_id)
+        overlaps.check_call(call.operation, self._rank, self._size)
         if self._batch is None:
             checks.check_messages_to_self([call.operation], self._rank)
 
@@ -173,6 +174,7 @@ class ProcessGroupNCCL:
         if batch is None or batch.queue is None:
             return None
         checks.check_messages_to_self(batch.operations, self._rank)
+        overlaps.check_batch(batch.operations, self._rank)
         return self._work_of(batch.queue.launch(batch.launches, True), True)
 
     def shutdown(self) -> None:

@@ -21,6 +21,7 @@ from rankwise.nccl import internals
 from rankwise.nccl.communicator import Communicator, Task
 from rankwise.nccl.network import Network
 from rankwise.nccl.routes import Route
+from rankwise.verdict.race import NCCL_STREAM
 
 __tracebackhide__ = True
 
@@ -58,7 +59,7 @@ class Queue:
         timeout: Callable[[], float | None],
     ) -> None:
         self._host, self._communicator, self._timeout = host, communicator, timeout
-        self._stream = virtual.private_stream(device, "NCCL's stream")
+        self._stream = virtual.private_stream(device, NCCL_STREAM)
         self._jobs: deque[virtual.Job] = deque()
 
     def launch(self, launches: Sequence[Launch], asynchronous: bool) -> "Results":
@@ -93,6 +94,9 @@ class Queue:
                 other.wait_stream(stream)
         else:
             task.done = True
+        for each in launches:
+            if each.name in ("send", "recv"):  # torch tells the allocator of a message's memory
+                each.results[0].record_stream(stream)
         results = Results(tensor for each in launches for tensor in each.results)
         results.stream, results.event = stream, stream.record_event()
         results.unwaited = [*reads, *writes] if asynchronous else []
@@ -179,6 +183,8 @@ class Results(list[torch.Tensor]):
         self.event.wait(torch.cuda.current_stream(self.stream.device))
         self.unwaited = []
 
+    block_current_stream = synchronize
+
     def is_completed(self) -> bool:
         return self.event.query()
 
@@ -188,7 +194,7 @@ class Results(list[torch.Tensor]):
 
 def answer_for_works() -> None:
     """Have Python's calls to one of these works reach its `Results`."""
-    for name in ("wait", "synchronize", "is_completed", "result"):
+    for name in ("wait", "synchronize", "block_current_stream", "is_completed", "result"):
         waits.add_hook(dist.Work, name, Stage.SIMULATE, functools.partial(_answer, name))
 
 

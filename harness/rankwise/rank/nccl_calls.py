@@ -56,6 +56,7 @@ def install() -> None:
     calls.add_hook(Stage.FOLLOW, follow_call)
     groups.add_hook(Stage.REPORT, _report_split_of_world)
     waits.add_hook(dist.Work, "wait", Stage.FOLLOW, wait)
+    waits.add_hook(dist.Work, "block_current_stream", Stage.FOLLOW, wait)
     waits.add_hook(dist.Work, "is_completed", Stage.FOLLOW, _is_completed)
     waits.add_hook(dist.Work, "get_future", Stage.FOLLOW, _get_future)
     waits.add_hook(dist.ProcessGroup, "_start_coalescing", Stage.FOLLOW, _start_batch)

@@ -23,8 +23,6 @@ from rankwise.patching import patch
 RUNS_BACKWARD = "_engine_run_backward"
 # The file of the innermost Python frame while a functional collective starts.
 CALLS_OPERATORS = "torch/_ops.py"
-# Where `summon_full_params` copies a rank's part back into its shard.
-FSDP1_WRITES_BACK = "_writeback_to_local_shard"
 # Callers of C++ code that makes a call and waits for it.
 WAIT_IN_CPP = frozenset(
     {

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from rankwise.devices import account, virtual
 from rankwise.patching import patch
-from rankwise.rank import context, frames, torch_internals
+from rankwise.rank import context, frames
 from rankwise.support import relying_on
 from rankwise.verdict.events import Raced
 from rankwise.verdict.race import Race
@@ -66,23 +66,8 @@ def _waiting(tickets: Sequence[int], timed: bool) -> AbstractContextManager[obje
     return context.running.observer.waiting_on_device(tickets, timed)
 
 
-def _is_fsdp1s_own(race: Race) -> bool:
-    """Whether it is a write-back of `summon_full_params`, read by the backward that follows.
-
-    FSDP1 orders its streams after the default one only in forward. So this is a true race, but
-    parameters must not change between forward and backward, and the same values are written.
-    """
-    earlier, now = race.earlier, race.now
-    if earlier.inner is None or now.writes or now.inner == now.place:
-        return False
-    file, _, function = earlier.inner
-    return (
-        function == torch_internals.FSDP1_WRITES_BACK and frames.origin(file) is frames.Origin.TORCH
-    )
-
-
 def _report(race: Race) -> None:
-    if context.running is not None and not _is_fsdp1s_own(race):
+    if context.running is not None:
         earlier, now = (
             each.place and frames.line_at(each.place) for each in (race.earlier, race.now)
         )

@@ -63,6 +63,8 @@ class Race:
                 return wait
             case Cause.COLLECTIVE:
                 return f"work.wait() on {self._name(self.now)}, before the tensor is used there"
+            case Cause.FREED if self.earlier.stream == NCCL_STREAM:
+                return "work.wait(), before the tensor is freed"
             case Cause.FREED:
                 return f"tensor.record_stream({earlier}), or {wait}, before the tensor is freed"
             case Cause.DOWNLOAD | Cause.UPLOAD:
@@ -84,4 +86,5 @@ class Race:
 
 DEFAULT_STREAM = "default stream"
 HOST = "host"
+NCCL_STREAM = "NCCL's stream"
 _WITH_ARTICLE = (DEFAULT_STREAM, HOST)

@@ -4,6 +4,7 @@ DTensor, context parallelism and selective checkpointing all know attention by t
 """
 
 import math
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -48,9 +49,24 @@ def choose_and_run(
             return internals.efficient_attention(
                 query, key, value, bias, True, 0.0, is_causal, scale=scale
             )[0]
+    if not (torch.backends.cuda.math_sdp_enabled() or _cuda_could_fuse(query, mask)):
+        raise RuntimeError(
+            "No available kernel. Aborting execution. SDPBackend.MATH is off, and no fused kernel "
+            f"that is on takes a {query.dim()}-D query of {query.dtype} with this mask."
+        )
     return internals.plain_attention(
         query, key, value, mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa
     )[0]
+
+
+def _cuda_could_fuse(query: Tensor, mask: Tensor | None) -> bool:
+    """CUDA's fused kernels take more than the CPU's, such as dropout. In doubt, this says yes."""
+    switches, is_half = torch.backends.cuda, query.dtype in _HALVES
+    return query.dim() == 4 and bool(
+        (switches.flash_sdp_enabled() and is_half and mask is None)
+        or (switches.cudnn_sdp_enabled() and is_half)
+        or (switches.mem_efficient_sdp_enabled() and query.dtype != torch.float64)
+    )
 
 
 def _fit_together(query: Tensor, key: Tensor, value: Tensor) -> bool:
@@ -87,7 +103,7 @@ def flash_backward(
     scale: float | None = None,
 ) -> tuple[Tensor, ...]:
     *_lengths, _dropout_p, is_causal, _seed, _offset = rest
-    return _backward(grad, query, key, value, None, output, sums, bool(is_causal), scale)
+    return _backward((grad, query, key, value, output), None, sums, bool(is_causal), scale)
 
 
 def efficient(
@@ -126,7 +142,7 @@ def efficient_backward(
     if bias is not None and wanted[3]:
         raise NotImplementedError(_use_the_function("the gradient of its bias"))
     sums = sums[:, :, : query.size(2)]
-    return *_backward(grad, query, key, value, bias, output, sums, is_causal, scale), None
+    return *_backward((grad, query, key, value, output), bias, sums, is_causal, scale), None
 
 
 def _forward(
@@ -146,17 +162,14 @@ def _forward(
 
 
 def _backward(
-    grad: Tensor,
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
+    tensors: Sequence[Tensor],
     bias: Tensor | None,
-    output: Tensor,
     sums: Tensor,
     is_causal: bool,
     scale: float | None,
 ) -> tuple[Tensor, ...]:
-    inputs = map(_with_dense_rows, (grad, query, key, value, output))
+    """`tensors` are the gradient, the query, key and value, and the output."""
+    inputs = map(_with_dense_rows, tensors)
     return internals.cpu_attention_backward(
         *inputs, sums, 0.0, is_causal, attn_mask=bias, scale=scale
     )

@@ -8,6 +8,7 @@ import torch
 from rankwise.devices.virtual import internals, jobs, plans, races, runtime, state
 
 _ACCESS = "str name{0}, ScalarType dtype{0}, int[] sizes{0}, int[] strides{0}, int[] facts{0}"
+_TWO_ACCESSES = f"int epoch, int home, {_ACCESS.format(0)}, {_ACCESS.format(1)}"
 _ARGUMENT = "str operator, str argument, Device device, Device expected"
 
 
@@ -65,9 +66,8 @@ def register() -> None:
     functions: dict[str, Callable[..., Any]] = {
         "plan(str name, str overload, bool sparse) -> str": plans.plan,
         "finish(int[] jobs, bool blocking) -> bool": jobs.finish,
-        f"unordered(int epoch, int home, {_ACCESS.format(0)}, {_ACCESS.format(1)}) -> ()": (
-            races.judge
-        ),
+        f"unordered({_TWO_ACCESSES}) -> ()": races.judge,
+        f"refilled({_TWO_ACCESSES}) -> ()": races.report_refill,
         "synchronizing() -> ()": runtime.object_to_synchronizing,
         "refuse_device(int index) -> ()": _refuse_device,
         "refuse_event(int index, int streams_index) -> ()": _refuse_event,

@@ -10,6 +10,7 @@ from rankwise.devices.virtual import (
     build,
     callbacks,
     compiling,
+    distributed,
     internals,
     kernels,
     legacy_types,
@@ -78,5 +79,6 @@ def install(
         storage.route_storage_methods()
         storage.watch_saving()
         compiling.replace_compilers()
+        distributed.adapt()
     os.register_at_fork(after_in_child=state.after_fork)
     _count = count

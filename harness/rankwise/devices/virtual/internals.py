@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import importlib
+import re
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from types import ModuleType
@@ -11,6 +12,7 @@ from typing import Any, TypeVar
 import torch
 import torch.cuda.jiterator
 import torch.cuda.nccl
+from torch.distributed.device_mesh import DeviceMesh
 
 from rankwise.devices.virtual import data_parallel
 from rankwise.patching import patch
@@ -22,6 +24,11 @@ _Attention = Callable[..., tuple[torch.Tensor, ...]]
 _REASON = "virtual GPUs take the place of CUDA"
 
 Operator = torch._ops.OpOverload
+
+# Taken before it is replaced.
+set_device_index: Callable[[int], None] = _C._accelerator_setDeviceIndex
+# The module that has `summon_full_params` of FSDP1.
+FSDP1_UNSHARDING = "torch.distributed.fsdp._unshard_param_utils"
 
 # The operators among which scaled_dot_product_attention chooses.
 flash_attention: _Attention = _aten._scaled_dot_product_flash_attention.default
@@ -63,6 +70,19 @@ def aten_operators(key: str) -> set[str]:
     return {name for name in names if name.startswith("aten::")}
 
 
+def operators_in_cuda_cpp() -> Iterator[str]:
+    """Those outside aten whose kernel for cuda is compiled, and so may call CUDA itself."""
+    for name in _C._dispatch_get_registrations_for_dispatch_key("CUDA"):
+        if name.startswith("aten::"):
+            continue
+        compiled = re.search(
+            r"^CUDA: registered at (.*\.(cu|cpp|cc)):", _C._dispatch_dump(name), re.M
+        )
+        # A collective's kernel only hands it to a group.
+        if compiled and not compiled[1].endswith("c10d/Ops.cpp"):
+            yield name
+
+
 def is_composite(op: Operator) -> bool:
     kinds = ("ImplicitAutograd", "ExplicitAutograd", "ExplicitAutogradNonFunctional")
     return any(has_kernel(op, f"Composite{kind}") for kind in kinds)
@@ -85,6 +105,16 @@ def unobserved() -> Iterator[None]:
     """Hide our own calls from the user's function modes and dispatch modes."""
     with _C.DisableTorchFunction(), _C._DisableTorchDispatch():
         yield
+
+
+def without_autocast(function: Callable[..., Any]) -> Callable[..., Any]:
+    """For a kernel, which autocast has already passed by the time that it runs."""
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        with _C._DisableAutocast():
+            return function(*args, **kwargs)
+
+    return call
 
 
 def never_compiled(function: _Function) -> _Function:
@@ -137,7 +167,8 @@ def replace_runtime(runtime: Any) -> None:
     functions: dict[str, Any] = {
         "_cuda_getDeviceCount": lambda: runtime.count,
         "_cuda_getDevice": _C._accelerator_getDeviceIndex,
-        "_cuda_setDevice": _C._accelerator_setDeviceIndex,
+        "_cuda_setDevice": runtime.set_device,
+        "_accelerator_setDeviceIndex": runtime.set_device,
         "_cuda_exchangeDevice": runtime.exchange_device,
         "_cuda_maybeExchangeDevice": runtime.exchange_device,
         "_cuda_getCurrentStream": runtime.current_stream,
@@ -225,6 +256,30 @@ def _update_dynamo() -> None:
 
 def set_default_generators(generators: tuple[torch.Generator, ...]) -> None:
     patch(torch.cuda, "default_generators", generators, reason=_REASON)
+
+
+def around_setting_up_a_mesh(hook: Callable[[Callable[[], object]], object]) -> None:
+    """Give `hook` the step in which a cuda mesh makes the default group and may select a GPU."""
+    set_up: Any = DeviceMesh._setup_world_group_and_device
+
+    def set_up_mesh(mesh: DeviceMesh) -> object:
+        step = functools.partial(set_up, mesh)
+        return hook(step) if mesh.device_type == "cuda" else step()
+
+    patch(DeviceMesh, "_setup_world_group_and_device", set_up_mesh, reason=_REASON)
+
+
+def around_writing_back(
+    hook: Callable[[Callable[[], None], torch.Tensor], None], unsharding: ModuleType
+) -> None:
+    """Give `hook` the step that copies summoned parameters back, and the shard that it writes."""
+    write = unsharding._writeback_to_local_shard
+
+    def write_back(handle: Any, *args: object) -> None:
+        hook(functools.partial(write, handle, *args), handle.flat_param._local_shard)
+
+    reason = "it races with backward, harmfully only if it changes the shard"
+    patch(unsharding, "_writeback_to_local_shard", write_back, reason=reason)
 
 
 def divert_inductor(takes: Callable[[Sequence[torch.Tensor]], bool]) -> None:

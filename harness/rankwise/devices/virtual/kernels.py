@@ -11,6 +11,7 @@ from torch import Tensor
 from rankwise.devices import recurrent
 from rankwise.devices.virtual import attention, batch_norm, internals, plans
 from rankwise.devices.virtual.library import native
+from rankwise.patching import patch
 
 Kernel = Callable[..., Any]
 
@@ -20,14 +21,23 @@ def _record_stream(tensor: Tensor, stream: torch.Stream) -> None:
     native.record_stream(address, stream.device_index, stream.stream_id)
 
 
-def _dropout(input: Tensor, p: float, train: bool | None) -> tuple[Tensor, Tensor]:
-    """The CPU's takes no generator, so it would draw from the CPU's."""
-    mask = torch.empty_like(input, dtype=torch.bool)
-    if train is False:
-        return input.clone(), mask.fill_(True)
-    mask.bernoulli_(1 - p)
-    scale = 0 if p == 1 else 1 / (1 - p)
-    return torch.ops.aten.native_dropout_backward.default(input, mask, scale), mask
+def _histogram(input: Tensor, bins: int = 100, min: float = 0, max: float = 0) -> Tensor:
+    """CUDA's also counts integers, and makes the host wait only if it must find the range."""
+    if min == max:
+        torch.cuda.current_stream(input.device).synchronize()
+    values = input if input.is_floating_point() else input.double()
+    return torch.histc(values, bins, min, max, out=values.new_empty(bins)).to(input.dtype)
+
+
+def _in_float32(name: str) -> Kernel:
+    """An operator whose CPU kernel takes no float16 or bfloat16."""
+    op = internals.operator(f"aten::{name}")
+
+    def widen(value: object) -> object:
+        is_half = isinstance(value, Tensor) and value.dtype in (torch.float16, torch.bfloat16)
+        return value.float() if isinstance(value, Tensor) and is_half else value
+
+    return lambda *arguments: op(*map(widen, arguments)).to(arguments[0].dtype)
 
 
 def _in_dtype(product: Kernel) -> Kernel:
@@ -53,7 +63,7 @@ def _back_to_half(name: str) -> Kernel:
 
 ON_DEVICE: dict[str, Kernel] = {
     "record_stream": _record_stream,
-    "native_dropout": _dropout,
+    "histc": _histogram,
     # The CPU's result has no memory behind it.
     "_efficientzerotensor": torch.ops.aten.zeros.default,
     # ctc_loss asks whether each of these libraries can serve it.
@@ -92,7 +102,33 @@ SECOND_WAYS: dict[str, Kernel] = {
     "_log_softmax": _from_half("_log_softmax"),
     "_softmax_backward_data": _back_to_half("_softmax_backward_data"),
     "_log_softmax_backward_data": _back_to_half("_log_softmax_backward_data"),
+    **{
+        name + way: _in_float32(name + way)
+        for name in ("avg_pool3d", "_upsample_bilinear2d_aa", "_upsample_bicubic2d_aa")
+        for way in ("", "_backward")
+    },
 }
+
+
+def _take(name: str, key: str) -> None:
+    operator, _, overload = name.encode().partition(b".")
+    native.take_operator(operator, overload, key.encode())
+
+
+def _take_compiled_operators() -> None:
+    """Give them the device's kernel too, which runs the CPU's or else refuses."""
+    for name in internals.operators_in_cuda_cpp():
+        _take(name, "CUDA")
+
+
+def _watch_loading() -> None:
+    load: Callable[[str], None] = torch.ops.load_library
+
+    def load_library(path: str) -> None:
+        load(path)
+        _take_compiled_operators()
+
+    patch(torch.ops, "load_library", load_library, reason="a library may bring kernels for CUDA")
 
 
 def register() -> None:
@@ -100,8 +136,10 @@ def register() -> None:
     for layout in ("", "Sparse", "SparseCsr", "Quantized", "NestedTensor"):
         names = internals.aten_operators(f"{layout}CPU") | internals.aten_operators(f"{layout}CUDA")
         for name in names if layout else names | plans.CHOOSING_BY_DEVICE:
-            operator, _, overload = name.encode().partition(b".")
-            native.take_operator(operator, overload, f"{layout}CUDA".encode())
+            _take(name, f"{layout}CUDA")
+    if torch.backends.cuda.is_built():
+        _take_compiled_operators()
+        _watch_loading()
 
     library = internals.lasting_library("aten", "IMPL")
     tables = {
@@ -113,4 +151,5 @@ def register() -> None:
         warnings.filterwarnings("ignore", message="(?s).*Overriding a previously registered kernel")
         for key, kernels in tables.items():
             for name, kernel in kernels.items():
-                library.impl(name, internals.never_compiled(kernel), key)
+                plain = internals.without_autocast(kernel)
+                library.impl(name, internals.never_compiled(plain), key)

@@ -20,6 +20,7 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "tell_of_syncs": (None, c_bool),
     "limit_memory": (None, c_int, c_int64),
     "pin_range": (None, c_void_p, c_int64),
+    "host_has_waited_for": (c_bool, c_void_p),
     "record_stream": (None, c_void_p, c_int, c_int64),
     "swap_storages": (None, c_void_p, c_void_p),
     "view_on_host": (None, c_void_p, c_void_p),

@@ -28,8 +28,10 @@ class Role(Enum):
     READ = "r"
     WRITTEN = "w"
     RESIZED = "z"
+    STATISTIC = "t"  # Batch norm writes it in training, though its schema does not say so.
     READ_ANYWHERE = "h"  # CUDA, too, accepts it from the CPU.
-    INDICES = "i"  # The same, but the host then waits, as it does for a mask.
+    INDICES = "i"  # The same. The host waits for indices from the CPU, or a mask on the GPU.
+    ASSIGNED = "v"  # Read. If it is a number under one mask, the host does not wait.
     GENERATOR = "g"
     SIZE_HINT = "n"  # The host waits unless it is given.
 
@@ -51,12 +53,23 @@ SPARSE_METADATA = _aten("""
 """)
 ALLOCATING = _aten("empty empty_strided resize_")
 # Those that torch's tags leave out.
-SYNCING = _aten("_coalesce _to_sparse _unique unique_dim_consecutive histc nonzero masked_select")
+SYNCING = _aten("_coalesce _to_sparse _unique unique_dim_consecutive nonzero masked_select")
 
 ROLES = {
     ("aten::resize_", "self"): Role.RESIZED,
     ("aten::index", "indices"): Role.INDICES,
     ("aten::_index_put_impl_", "indices"): Role.INDICES,
+    ("aten::_index_put_impl_", "values"): Role.ASSIGNED,
+    ("aten::native_batch_norm", "running_mean"): Role.STATISTIC,
+    ("aten::native_batch_norm", "running_var"): Role.STATISTIC,
+    ("aten::batch_norm_update_stats", "running_mean"): Role.WRITTEN,
+    ("aten::batch_norm_update_stats", "running_var"): Role.WRITTEN,
+    # Gloo's calls, which may be given pinned memory.
+    ("c10d::allreduce_", "tensors"): Role.WRITTEN,
+    ("c10d::recv_", "tensors"): Role.WRITTEN,
+    ("c10d::_allgather_base_", "output_tensor"): Role.WRITTEN,
+    ("c10d::_reduce_scatter_base_", "output_tensor"): Role.WRITTEN,
+    ("c10d::alltoall_base_", "output"): Role.WRITTEN,
     ("aten::repeat_interleave", "output_size"): Role.SIZE_HINT,
     ("aten::_ctc_loss", "targets"): Role.READ_ANYWHERE,
     ("aten::_ctc_loss", "input_lengths"): Role.READ_ANYWHERE,

@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from types import CodeType, SimpleNamespace
 from typing import Any
 
@@ -19,6 +19,7 @@ _OPERATOR_NAMES = {
     "aten::resolve_neg": "tolist, numpy or save",
     "aten::_local_scalar_dense": "item",
 }
+_UNSEEN = "before this line, through numpy or a pointer"
 
 _codes: dict[int, CodeType] = {}  # by address, which is all that C++ keeps of them
 _classifiers: list[object] = []
@@ -113,12 +114,25 @@ def judge(epoch: int, home_slot: int, *both: Any) -> None:
     """
     if _listener is None:
         return
-    earlier, now = (_Noted(*fields[:4], *fields[4]) for fields in (both[:5], both[5:]))
-    if not np.shares_memory(earlier.as_array(), now.as_array()):
-        return
-    race = Race(_cause(earlier, now, home_slot), earlier.described(), now.described())
+    earlier, now = _read(both)
+    if np.shares_memory(earlier.as_array(), now.as_array()):
+        _report(epoch, Race(_cause(earlier, now, home_slot), earlier.described(), now.described()))
+
+
+def report_refill(epoch: int, home_slot: int, *both: Any) -> None:
+    """Report an upload whose source was found changed at its next use, though by no operator."""
+    upload, next_use = (each.described() for each in _read(both))
+    write = replace(next_use, stream=HOST, device=None, writes=True, operator=_UNSEEN, inner=None)
+    _report(epoch, Race(Cause.UPLOAD, upload, write))
+
+
+def _read(both: Sequence[Any]) -> list[_Noted]:
+    return [_Noted(*fields[:4], *fields[4]) for fields in (both[:5], both[5:])]
+
+
+def _report(epoch: int, race: Race) -> None:
     key = (epoch, race.cause, race.earlier.place, race.now.place)
-    if key not in _reported:
+    if _listener is not None and key not in _reported:
         _reported.add(key)
         _listener(race)
 

@@ -51,18 +51,19 @@ class _Settings(threading.local):
     """Each thread has its own, so that thread ranks do."""
 
     sync_debug_mode: int = 0
+    has_selected_a_device: bool = False
     open_ranges: int = 0
     fractions: dict[int, float] = field(default_factory=dict)
 
 
-_settings = _Settings()
+settings = _Settings()
 
 
 def object_to_synchronizing() -> None:
     message = "called a synchronizing CUDA operation"
-    if _settings.sync_debug_mode == _RAISE:
+    if settings.sync_debug_mode == _RAISE:
         raise RuntimeError(message)
-    if _settings.sync_debug_mode == _WARN:
+    if settings.sync_debug_mode == _WARN:
         warnings.warn(message, stacklevel=2)
 
 
@@ -92,12 +93,12 @@ class Nvtx:
     """Marks for a profiler that is not there."""
 
     def rangePushA(self, message: str) -> int:
-        _settings.open_ranges += 1
-        return _settings.open_ranges - 1
+        settings.open_ranges += 1
+        return settings.open_ranges - 1
 
     def rangePop(self) -> int:
-        _settings.open_ranges -= 1
-        return _settings.open_ranges
+        settings.open_ranges -= 1
+        return settings.open_ranges
 
     def rangeStartA(self, message: str) -> int:
         return 0
@@ -118,11 +119,15 @@ class Runtime:
         for index in range(count):
             native.limit_memory(index, MEMORY)
 
+    def set_device(self, index: int) -> None:
+        internals.set_device_index(index)
+        settings.has_selected_a_device = True
+
     def exchange_device(self, index: int) -> int:
         if index < 0:
             return -1
         before = torch.accelerator.current_device_index()
-        torch.accelerator.set_device_index(index)
+        internals.set_device_index(index)
         return before
 
     def current_stream(self, index: int) -> tuple[int, int, int]:
@@ -139,18 +144,18 @@ class Runtime:
         return Properties(uuid.UUID(int=index + 1), pci_bus_id=index + 1)
 
     def memory_fraction(self, index: int) -> float:
-        return _settings.fractions.get(index, 1.0)
+        return settings.fractions.get(index, 1.0)
 
     def set_memory_fraction(self, fraction: float, index: int) -> None:
         index = self.current_stream(index)[1]  # This refuses a device that is not there.
-        _settings.fractions[index] = fraction
+        settings.fractions[index] = fraction
         native.limit_memory(index, int(MEMORY * fraction))
 
     def sync_debug_mode(self) -> int:
-        return _settings.sync_debug_mode
+        return settings.sync_debug_mode
 
     def set_sync_debug_mode(self, mode: int) -> None:
-        _settings.sync_debug_mode = mode
+        settings.sync_debug_mode = mode
         native.tell_of_syncs(mode != 0)
 
 

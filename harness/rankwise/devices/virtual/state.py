@@ -4,7 +4,7 @@ from enum import Enum, auto
 
 import torch
 
-from rankwise.devices.virtual import jobs, races, streams
+from rankwise.devices.virtual import jobs, races, runtime, streams
 from rankwise.devices.virtual.library import native
 
 
@@ -45,6 +45,7 @@ def reset() -> None:
     jobs.forget()
     races.forget()
     streams.free_private_ids()
+    runtime.settings.has_selected_a_device = False
     torch.cuda.set_sync_debug_mode("default")
     for index in range(torch.cuda.device_count()):
         torch.cuda.set_per_process_memory_fraction(1.0, index)
@@ -57,11 +58,21 @@ def after_fork() -> None:
     global _stage
     if _stage is not _Stage.IN_TEST:
         return
-    indices = range(torch.cuda.device_count())
-    if any(torch.cuda.memory_stats(index)["allocation.all.allocated"] for index in indices):
+    if _has_allocated():
         _stage = _Stage.BAD_FORK
-        for index in indices:
+        for index in range(torch.cuda.device_count()):
             native.limit_memory(index, 0)
+
+
+def has_used_a_gpu() -> bool:
+    """Whether the running rank has selected one or made a tensor on one, and so started CUDA."""
+    has_selected = runtime.settings.has_selected_a_device or torch.cuda.current_device() != 0
+    return has_selected or _has_allocated()
+
+
+def _has_allocated() -> bool:
+    indices = range(torch.cuda.device_count())
+    return any(torch.cuda.memory_stats(index)["allocation.all.allocated"] for index in indices)
 
 
 def is_bad_fork() -> bool:

@@ -16,6 +16,15 @@ def host_view(tensor: torch.Tensor) -> torch.Tensor:
     """
     if not tensor.is_cuda or tensor.layout != torch.strided:
         raise ValueError(f"expected a dense tensor on cuda, not {tensor.layout} on {tensor.device}")
+    last = tensor.storage_offset() + sum(
+        (size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True)
+    )
+    if tensor.numel() and (last + 1) * tensor.itemsize > tensor.untyped_storage().nbytes():
+        raise torch.AcceleratorError(
+            "CUDA error: an illegal memory access was encountered. A tensor of shape "
+            f"{list(tensor.shape)} reaches past its storage on {tensor.device}, which was freed or "
+            "shrunk."
+        )
     with internals.unobserved():
         view = torch.empty(0, dtype=tensor.dtype, device="cpu")
     native.view_on_host(internals.address_of(tensor), internals.address_of(view))

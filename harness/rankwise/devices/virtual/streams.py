@@ -6,6 +6,7 @@ from typing import Any, NoReturn
 
 import torch
 
+from rankwise.devices.virtual.library import native
 from rankwise.verdict.race import DEFAULT_STREAM
 
 # A device's streams are numbered: the default, those of low priority, of high, and private ones.
@@ -94,7 +95,15 @@ class EventBase(torch.Event):
         super().record(stream)
 
     def elapsed_time(self, end: Any) -> float:
-        return self._timer.elapsed_time(end._timer)
+        timers = self._timer, end._timer
+        are_over = all(native.host_has_waited_for(timer.event_id) for timer in timers)
+        milliseconds = self._timer.elapsed_time(end._timer)
+        if not are_over:
+            raise RuntimeError(
+                "Both events must be completed before calculating elapsed time. "
+                "Call end.synchronize() first."
+            )
+        return milliseconds
 
     @property
     def cuda_event(self) -> int:

@@ -3,8 +3,7 @@
 
 #include "memory.h"
 
-// Of one allocation's accesses that nothing has replaced, at least the last half this many are
-// kept.
+// Of an allocation's accesses that nothing has replaced, at least half this many are kept.
 constexpr size_t kMaxAccesses = 2048;
 
 // The bytes from a tensor's first element to the end of its last.
@@ -37,6 +36,20 @@ inline bool replaces(Access& later, const Access& earlier) {
   return true;
 }
 
+// An upload of these bytes that may still be under way, and whose source has changed unseen.
+inline std::optional<Access> find_refilled(const Access& access, std::vector<Access>& history) {
+  std::optional<Access> found;
+  for (auto& earlier : history) {
+    auto& uploaded = earlier.detail->uploaded;
+    if (uploaded.empty() || access.end <= earlier.begin || earlier.end <= access.begin) continue;
+    if (earlier.epoch != access.epoch || context->host.includes(earlier.moment)) continue;
+    bool has_changed = std::hash<std::string_view>()(uploaded) != earlier.detail->hash;
+    if (has_changed && access.checked && earlier.checked) found = earlier;
+    if (has_changed || access.writes) uploaded = {};
+  }
+  return found;
+}
+
 // The layout that callbacks.py reads.
 inline void describe(const Access& access, Stack& stack) {
   auto& detail = *access.detail;
@@ -67,6 +80,10 @@ struct Accessor {
     std::unique_lock lock(mutex);
     auto* pinned = block ? nullptr : pinned_range_at(tensor.storage().data());
     if (!block && !pinned) return;
+    if (pinned && slot != kHost && !writes) {
+      detail->uploaded = {reinterpret_cast<char*>(begin), tensor.nbytes()};
+      detail->hash = std::hash<std::string_view>()(detail->uploaded);
+    }
     Access access{context->epoch,
                   context->now(slot),
                   begin,
@@ -79,6 +96,7 @@ struct Accessor {
                   std::move(detail)};
     std::vector<Access> unordered;
     Clock needed;
+    auto refilled = pinned ? find_refilled(access, pinned->accesses) : std::nullopt;
     add(access, block ? block->accesses : pinned->accesses, unordered, needed);
     if (pinned && slot != kHost) {
       context->transfers[slot] = access.moment.tick;
@@ -86,12 +104,14 @@ struct Accessor {
     }
     auto jobs = needed.ticks.empty() ? std::vector<int64_t>() : context->jobs_in(needed);
     lock.unlock();
-    for (auto& earlier : unordered) {
+    auto report = [&](const char* how, const Access& earlier) {
       Stack stack{access.epoch, block ? slot_of(block->stream) : kHost};
       describe(earlier, stack);
       describe(access, stack);
-      ask("unordered", std::move(stack));
-    }
+      ask(how, std::move(stack));
+    };
+    if (refilled) report("refilled", *refilled);
+    for (auto& earlier : unordered) report("unordered", earlier);
     if (!jobs.empty()) ask("finish", {jobs, true});
   }
 

@@ -52,6 +52,9 @@ struct Detail {
   Site site;
   ScalarType dtype;
   DimVector sizes, strides;
+  // The source of an upload, and its hash, by which a write that is no operator's is noticed.
+  mutable std::string_view uploaded{};
+  size_t hash = 0;
 };
 
 struct Access {

@@ -2,6 +2,9 @@
 // The headers are compiled as one unit, since nearly all of a build's time goes into torch's own.
 // Only these functions are exported.
 #include <ATen/Context.h>
+#include <ATen/ops/empty_like.h>
+#include <ATen/ops/native_dropout_backward.h>
+#include <c10/core/RefcountedDeleter.h>
 #include <pthread.h>
 
 #include <torch/csrc/distributed/c10d/reducer_timer.hpp>
@@ -17,6 +20,14 @@ struct NoTimer final : c10d::Timer {
 struct Silence final : WarningHandler {
   void process(const Warning&) override {}
 };
+
+// The CPU's takes no generator, so it would draw from the CPU's. Python would take twice as long.
+std::tuple<Tensor, Tensor> drop_out(const Tensor& input, double p, std::optional<bool> train) {
+  Tensor mask = at::empty_like(input, kBool);
+  if (train == false) return {input.clone(), mask.fill_(true)};
+  mask.bernoulli_(1 - p);
+  return {at::native_dropout_backward(input, mask, p == 1 ? 0 : 1 / (1 - p)), mask};
+}
 
 auto& contexts = *new std::map<int64_t, std::shared_ptr<Context>>();  // by rank
 auto& registrations = *new std::vector<RegistrationHandleRAII>();
@@ -51,7 +62,9 @@ void add_devices(int count) {
 void take_operator(const char* name, const char* overload, const char* key) {
   Silence silence;
   WarningUtils::WarningHandlerGuard quiet(&silence);
-  auto run = KernelFunction::makeFromBoxedFunction<&run_operator>();
+  auto run = std::string_view(name) == "aten::native_dropout" && std::string_view(key) == "CUDA"
+                 ? KernelFunction::makeFromUnboxedFunction(TORCH_FN(drop_out))
+                 : KernelFunction::makeFromBoxedFunction<&run_operator>();
   registrations.push_back(Dispatcher::singleton().registerImpl(
       {name, overload}, parseDispatchKey(key), run, {}, {}, "rankwise"));
 }
@@ -95,6 +108,11 @@ void tell_of_syncs(bool on) { context->tells_of_syncs = on; }
 void limit_memory(int index, int64_t nbytes) { context->devices[index].limit = nbytes; }
 void pin_range(void* address, int64_t nbytes) { pin(address, nbytes); }
 
+bool host_has_waited_for(Recorded* event) {
+  std::lock_guard lock(mutex);
+  return !event || event->epoch != context->epoch || context->host.includes(event->moment);
+}
+
 void record_stream(StorageImpl* storage, int index, int64_t id) {
   device_memory.recordStream(storage->data_ptr(), stream_on(index, id));
 }
@@ -106,12 +124,11 @@ void swap_storages(StorageImpl* one, StorageImpl* other) {
   other->set_nbytes(nbytes);
 }
 
-// Lays a CPU tensor over a device tensor's memory, which then outlives the device's allocation.
+// Lays a CPU tensor over a device tensor's memory, which then outlives the device's allocation, and
+// any kernel that resizes it.
 void view_on_host(TensorImpl* ours, TensorImpl* host) {
-  host->set_storage_keep_dtype(memory_of(ours->storage()));
-  host->set_sizes_and_strides(ours->sizes(), ours->strides(), ours->storage_offset());
-  host->_set_conj(ours->is_conj());
-  host->_set_neg(ours->is_neg());
+  host->set_storage_keep_dtype(newStorageImplFromRefcountedDataPtr(memory_of(ours->storage())));
+  copy_geometry(*ours, *host);
 }
 
 // The first `written` tensors are written, and the rest read. Returns false if Python raised.

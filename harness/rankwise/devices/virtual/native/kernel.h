@@ -2,6 +2,7 @@
 #pragma once
 
 #include <c10/core/DeviceGuard.h>
+#include <c10/util/accumulate.h>
 
 #include <set>
 
@@ -16,11 +17,14 @@ enum class Role : char {
   kRead = 'r',
   kWritten = 'w',
   kResized = 'z',
+  kStatistic = 't',
   kReadAnywhere = 'h',
   kIndices = 'i',
+  kAssigned = 'v',
   kGenerator = 'g',
   kSizeHint = 'n',
 };
+constexpr size_t kTraining = 5;  // the argument that says whether a kStatistic is written
 struct Plan {
   const char* name;
   Route route;
@@ -100,13 +104,15 @@ class Launch {
   Stack run(DispatchKeySet host_keys) {
     Stream stream = current_stream(current_device);
     bool syncs = check_arguments() || plan_.route == Route::kSyncs;
-    Site site = plan_.route == Route::kEmpty ? Site() : current_site();
+    bool relocates = is_growing_resize();
+    Site site = plan_.route == Route::kEmpty && !relocates ? Site() : current_site();
     Accessor kernel{plan_.name, slot_of(stream), 0, site};
     if (plan_.route == Route::kCopy) {
       note_copy(kernel, stream);
     } else {
       note_arguments(kernel);
     }
+    if (relocates) note(kernel, arguments_[0].toTensor(), false);
     if (syncs) synchronize(stream);
 
     Stack stack = lowered_arguments();
@@ -122,7 +128,8 @@ class Launch {
     twins_.follow_storages();
     for_arguments([&](const Tensor& tensor, Role role, size_t) {
       if (!tensor.is_cuda() || (role != Role::kWritten && role != Role::kResized)) return;
-      if (twins_.follow(tensor) && role == Role::kWritten) note(kernel, tensor, true);
+      if (twins_.follow(tensor) && (role == Role::kWritten || relocates))
+        note(kernel, tensor, true);
     });
     for (auto& result : stack) {
       result = map_tensors(result, [&](const Tensor& tensor) { return twins_.lift(tensor); });
@@ -155,13 +162,26 @@ class Launch {
   template <class Visit>
   void for_arguments(const Visit& visit) const {
     for (size_t i = 0; i < arguments_.size(); i++) {
-      for_tensors(arguments_[i], [&](auto& tensor) { visit(tensor, Role{plan_.roles[i]}, i); });
+      Role role{plan_.roles[i]};
+      if (role == Role::kStatistic)
+        role = arguments_[kTraining].toBool() ? Role::kWritten : Role::kRead;
+      for_tensors(arguments_[i], [&](auto& tensor) { visit(tensor, role, i); });
     }
+  }
+
+  // Whether it is a resize_ that must copy its tensor to new memory.
+  bool is_growing_resize() const {
+    if (Role{plan_.roles[0]} != Role::kResized) return false;
+    const Tensor& tensor = arguments_[0].toTensor();
+    if (!tensor.numel() || !tensor.has_storage()) return false;
+    int64_t end = tensor.storage_offset() + multiply_integers(arguments_[1].toDimVector());
+    return end * tensor.element_size() > static_cast<int64_t>(tensor.storage().nbytes());
   }
 
   // Refuses what CUDA would. Returns whether the arguments make the host wait for the stream.
   bool check_arguments() const {
     bool syncs = false;
+    int indices = 0, masks = 0;
     Device here = guard.getDevice();
     for_arguments([&](const Tensor& tensor, Role role, size_t position) {
       if (!uses_bytes(role)) return;
@@ -180,8 +200,17 @@ class Launch {
               tensor.storage().nbytes()) {
         refuse("refuse_freed");
       }
-      syncs |= role == Role::kIndices && (tensor.is_cpu() || tensor.itemsize() == 1);
+      if (role == Role::kIndices) {
+        indices++;
+        bool is_mask = tensor.itemsize() == 1;
+        masks += is_mask && tensor.is_cuda();
+        syncs |= !is_mask && tensor.is_cpu();
+      }
+      // CUDA assigns a number under a single mask with masked_fill_, unless it is to accumulate.
+      bool is_number = role == Role::kAssigned && tensor.is_cpu();
+      if (is_number && indices == 1 && !arguments_[position + 1].toBool()) masks = 0;
     });
+    syncs |= masks > 0;
     for (size_t i = 0; i < arguments_.size(); i++) {
       syncs |= Role{plan_.roles[i]} == Role::kSizeHint && arguments_[i].isNone();
     }
@@ -191,7 +220,7 @@ class Launch {
   void note_arguments(const Accessor& kernel) const {
     Accessor host{kernel.name, kHost, 0, kernel.site};
     for_arguments([&](const Tensor& tensor, Role role, size_t) {
-      if (!uses_bytes(role) || tensor.unsafeGetTensorImpl()->is_wrapped_number()) return;
+      if (!uses_bytes(role) || impl_of(tensor).is_wrapped_number()) return;
       note(tensor.is_cuda() ? kernel : host, tensor, role == Role::kWritten);
     });
   }

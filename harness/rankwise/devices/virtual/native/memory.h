@@ -5,10 +5,6 @@
 
 #include "context.h"
 
-inline Storage host_storage(size_t nbytes) {
-  return Storage(Storage::use_byte_size_t(), nbytes, GetDefaultCPUAllocator(), true);
-}
-
 // One allocation on a device. No memory is really reused. Instead a block starts with the accesses
 // that are left in its stream's pool, since CUDA's caching allocator could have given it any of it.
 struct Block {
@@ -90,7 +86,10 @@ inline DataPtr adopt(const Storage& memory, DeviceIndex index) {
 }
 
 struct DeviceMemory final : DeviceAllocator {
-  DataPtr allocate(size_t nbytes) override { return adopt(host_storage(nbytes), current_device); }
+  DataPtr allocate(size_t nbytes) override {
+    return adopt({Storage::use_byte_size_t(), nbytes, GetDefaultCPUAllocator(), true},
+                 current_device);
+  }
   void copy_data(void* to, const void* from, size_t nbytes) const override {
     default_copy_data(to, from, nbytes);
   }

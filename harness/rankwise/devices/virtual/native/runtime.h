@@ -2,6 +2,7 @@
 #pragma once
 
 #include <ATen/CPUGeneratorImpl.h>
+#include <ATen/EmptyTensor.h>
 #include <ATen/detail/CUDAHooksInterface.h>
 
 #include <chrono>
@@ -13,6 +14,7 @@ constexpr int kPoolSize = 32;
 
 struct Recorded {
   int64_t epoch;
+  Moment moment;
   Clock clock;
   std::chrono::steady_clock::time_point time = std::chrono::steady_clock::now();
 };
@@ -68,9 +70,10 @@ struct Guard final : impl::DeviceGuardImplInterface {
     if (index >= 0 && index != stream.device_index()) {
       ask("refuse_event", {int64_t{index}, int64_t{stream.device_index()}});
     }
+    int slot = slot_of(stream);
     std::lock_guard lock(mutex);
     if (!*event) *event = new Recorded();
-    *static_cast<Recorded*>(*event) = {context->epoch, context->record(slot_of(stream))};
+    *static_cast<Recorded*>(*event) = {context->epoch, context->now(slot), context->record(slot)};
   }
   void block(void* event, const Stream& stream) const override {
     Clock clock = clock_of(event);
@@ -130,10 +133,7 @@ struct Random final : GeneratorImpl {
     std::memcpy(state.get(), bytes.data(), sizeof(State));
   }
   intrusive_ptr<TensorImpl> get_state() const override {
-    auto bytes = at::detail::make_tensor<TensorImpl>(host_storage(sizeof(State)),
-                                                     DispatchKeySet(DispatchKey::CPU),
-                                                     caffe2::TypeMeta::Make<uint8_t>());
-    bytes.unsafeGetTensorImpl()->set_sizes_contiguous({sizeof(State)});
+    auto bytes = at::detail::empty_cpu({sizeof(State)}, kByte);
     std::memcpy(bytes.mutable_data_ptr(), state.get(), sizeof(State));
     return bytes.getIntrusivePtr();
   }

@@ -5,21 +5,22 @@
 
 #include "memory.h"
 
-inline at::SparseTensorImpl& sparse(const Tensor& tensor) {
-  return *static_cast<at::SparseTensorImpl*>(tensor.unsafeGetTensorImpl());
+inline TensorImpl& impl_of(const Tensor& tensor) { return *tensor.unsafeGetTensorImpl(); }
+
+inline auto& sparse(const Tensor& tensor) {
+  return static_cast<at::SparseTensorImpl&>(impl_of(tensor));
 }
 
-inline void copy_geometry(const Tensor& from, const Tensor& to) {
-  auto* impl = to.unsafeGetTensorImpl();
-  impl->set_sizes_and_strides(from.sizes(), from.strides(), from.storage_offset());
-  if (from.is_conj() != to.is_conj()) impl->_set_conj(from.is_conj());
-  if (from.is_neg() != to.is_neg()) impl->_set_neg(from.is_neg());
+inline void copy_geometry(const TensorImpl& from, TensorImpl& to) {
+  to.set_sizes_and_strides(from.sizes(), from.strides(), from.storage_offset());
+  if (from.is_conj() != to.is_conj()) to._set_conj(from.is_conj());
+  if (from.is_neg() != to.is_neg()) to._set_neg(from.is_neg());
 }
 
 inline Tensor lay_over(Storage storage, DispatchKey key, const Tensor& like) {
   auto tensor =
       at::detail::make_tensor<TensorImpl>(std::move(storage), DispatchKeySet(key), like.dtype());
-  copy_geometry(like, tensor);
+  copy_geometry(impl_of(like), impl_of(tensor));
   return tensor;
 }
 
@@ -95,10 +96,10 @@ class Twins {
     Tensor host = lower(ours);
     if (ours.is_sparse()) return lift_into(ours, host).defined();
     bool moved = ours.storage().data() != host.storage().data();
-    if (moved) ours.unsafeGetTensorImpl()->set_storage_keep_dtype(lift(host.storage()));
+    if (moved) impl_of(ours).set_storage_keep_dtype(lift(host.storage()));
     moved |= ours.sizes() != host.sizes() || ours.strides() != host.strides() ||
              ours.storage_offset() != host.storage_offset();
-    if (moved || ours.is_conj() != host.is_conj()) copy_geometry(host, ours);
+    if (moved || ours.is_conj() != host.is_conj()) copy_geometry(impl_of(host), impl_of(ours));
     return moved;
   }
 
