@@ -54,13 +54,31 @@ def four_fresh_ranks():
     return Row("One more test, 4 fresh gloo ranks", "MultiProcessTestCase", 1 / 50, *times)
 
 
-def reused_ranks(backend, subject, name, rounds):
+def reused_gloo_ranks():
     times = interleave(
-        lambda: ours("--rank-reuse", f"--rank-backend={backend}", tests=200).seconds,
-        lambda: peer(subject, tests=200).seconds,
-        rounds,
+        lambda: ours("--rank-reuse", tests=200).seconds,
+        lambda: peer("continuous", tests=200).seconds,
+        rounds=2,
     )
-    return Row(f"200 tests, whole command, 2 reused ranks on {backend}", name, 0.8, *times)
+    work = "200 tests, whole command, 2 reused ranks on gloo"
+    return Row(work, "MultiProcContinuousTest", 0.8, *times)
+
+
+def alone(**options):
+    """Without pytest's capture of output and logs, which thread ranks do in a cheaper way."""
+    return time_pytest("alone", "-p", "no:rankwise", "-p", "no:logging", "-s", ranks=1, **options)
+
+
+def reused_threads():
+    times, floor, theirs = beside(
+        lambda: peer("multi_threaded", tests=200).seconds,
+        lambda: ours("--rank-reuse", "--rank-backend=threads", tests=200).seconds,
+        lambda: alone(tests=400).seconds,
+        rounds=4,
+    )
+    name = "MultiThreadedTestCase"
+    yield Row("200 tests, whole command, 2 reused ranks on threads", name, 0.8, times, theirs)
+    yield Row("Its floor: 400 plain tests on a group of one", name, None, floor, theirs)
 
 
 def many_threads():
@@ -68,12 +86,12 @@ def many_threads():
     times, floor, theirs = beside(
         lambda: peer("multi_threaded", **options).one_more_test,
         lambda: ours("--rank-backend=threads", **options).one_more_test,
-        lambda: 1024 * peer("unranked", tests=1024).one_more_test,
+        lambda: 1024 * alone(program="all_reduce", tests=1024).one_more_test,
         rounds=3,
     )
     name = "MultiThreadedTestCase"
     yield Row("One more all-reduce test, 1,024 thread ranks", name, 1.0, times, theirs)
-    yield Row("Its floor: 1,024 empty tests in plain pytest", name, None, floor, theirs)
+    yield Row("Its floor: 1,024 plain tests on a group of one", name, None, floor, theirs)
 
 
 def injected_kill(ranks):
@@ -99,8 +117,8 @@ def rows() -> Iterator[Row]:
     yield from two_fresh_ranks()
     yield four_fresh_ranks()
     yield injected_kill(2)
-    yield reused_ranks("gloo", "continuous", "MultiProcContinuousTest", rounds=2)
-    yield reused_ranks("threads", "multi_threaded", "MultiThreadedTestCase", rounds=4)
+    yield reused_gloo_ranks()
+    yield from reused_threads()
     yield from many_threads()
     yield idle_plugin()
 
