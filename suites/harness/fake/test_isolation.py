@@ -154,13 +154,24 @@ def test_a_logger_that_one_rank_cuts_off_from_the_root_is_caught_as_pytest_would
 
 
 @on_both
+def test_a_handler_added_in_place_is_unseen_by_ranks_that_had_never_looked(rank):
+    logger, own = logging.getLogger("suites.unread"), logging.NullHandler()
+    if rank == 1:
+        logger.handlers.append(own)
+    dist.barrier()
+    assert logger.handlers == ([own] if rank == 1 else [])
+    logger.removeHandler(own)
+
+
+@on_both
 def test_handlers_that_were_mocked_are_the_ranks_own_afterwards(rank):
     logger, own = logging.getLogger("suites.mocked"), logging.NullHandler()
-    with mock.patch.object(logger, "handlers", []):
+    with mock.patch.object(logger, "handlers", []) if rank == 1 else contextlib.nullcontext():
         dist.barrier()
-    logger.addHandler(own)
+    if rank == 1:
+        logger.handlers.append(own)
     dist.barrier()
-    assert logger.handlers == [own]
+    assert logger.handlers == ([own] if rank == 1 else [])
     logger.removeHandler(own)
 
 
