@@ -28,9 +28,13 @@ class Part:
         self.source: int | None = operation.peer
         self.values: Tensors = ()
         self.errand: Callable[[], None] | None = None  # for the owner to run once this is done
+        self.before_delivery: Callable[[], None] | None = None
 
     def deliver(self) -> None:
         """Write a completed call's values into the caller's tensors, once."""
+        if self.before_delivery:
+            self.before_delivery()
+            self.before_delivery = None
         values = self.values
         self.values = ()
         if not values:

@@ -62,7 +62,9 @@ def compute(operations: Sequence[Operation], inputs: Sequence[Tensors]) -> list[
     if op == "all_reduce_coalesced":
         return [[reduced(column) for column in columns()]] * size
     if op == "broadcast":
-        return [[host_copy(inputs[root][0])] * len(inputs[0])] * size
+        copies = [host_copy(inputs[root][0])] * len(inputs[0])
+        # A root with one tensor is only read.
+        return [() if rank == root and len(copies) == 1 else copies for rank in range(size)]
     if op in ("all_gather", "all_gather_coalesced", "gather"):
         gathered = [host_copy(tensor) for tensor in itertools.chain(*inputs)]
         if op == "gather":

@@ -1,6 +1,6 @@
 """Lets gloo carry the tensors of virtual GPUs, in the calls that it has a CUDA form of.
 
-Gloo is given their host views. Its own uses of them are not checked for races.
+Gloo is given their host views. `gloo_streams` has its uses of them checked for races.
 """
 
 from typing import Any
@@ -12,7 +12,7 @@ from rankwise.devices import virtual
 from rankwise.dispatch import calls, waits
 from rankwise.dispatch.hooks import Stage
 from rankwise.dispatch.internals import CPU_KEYS, SPARSE_CPU_KEYS, Future
-from rankwise.nccl import internals
+from rankwise.nccl import gloo_streams, internals
 from rankwise.nccl.checks import tensors_of
 
 __tracebackhide__ = True
@@ -28,6 +28,7 @@ _STANDS_FOR = "_rankwise_on_device"  # an attribute of a host view
 
 
 def install() -> None:
+    gloo_streams.install()
     calls.add_hook(Stage.LOWER, _launch_on_host_views)
     for owner, method in ((Future, "value"), (Future, "wait"), (dist.Work, "result")):
         waits.add_hook(owner, method, Stage.LOWER, _give_device_tensors)

@@ -108,6 +108,18 @@ class Route:
                 _fill(target, self.reduction.combine(index, terms))
 
 
+def reads_and_writes(operation: Operation, rank: int) -> tuple[Tensors, Tensors]:
+    """The tensors that a call only reads on this rank, and those that it writes."""
+    op, is_root = operation.op, rank == operation.root
+    inputs, outputs = tensors_of(operation)
+    in_place = op in ("all_reduce", "all_reduce_coalesced", "recv")
+    if in_place or op == ("reduce" if is_root else "broadcast"):
+        return (), inputs
+    if op == "gather_into_tensor" and not is_root:
+        return inputs, ()
+    return inputs, outputs
+
+
 def route_of(operation: Operation, rank: int, size: int, factor: float = 1.0) -> Route:
     """`operation` has passed the checks. `factor` is that of a PREMUL_SUM."""
     op, root = operation.op, operation.root
@@ -130,20 +142,19 @@ def route_of(operation: Operation, rank: int, size: int, factor: float = 1.0) ->
         return {peer: [parts[peer] for parts in split] for peer in range(size)}
 
     nothing = to_all([])
-    reads, writes = inputs, outputs
+    reads, writes = reads_and_writes(operation, rank)
     if op == "barrier":
         gives = takes = nothing
     elif op in ("all_reduce", "all_reduce_coalesced"):
         gives = takes = to_all(_all_raw(inputs))
-        reads, writes = (), inputs
     elif op == "broadcast":
         gives, takes = {**to_all(_all_raw(inputs)), rank: []}, nothing
         if rank != root:
-            gives, takes, reads, writes = nothing, to_root(_all_raw(inputs)), (), inputs
+            gives, takes = nothing, to_root(_all_raw(inputs))
     elif op == "reduce":
         gives, takes = to_root(_all_raw(inputs)), nothing
         if rank == root:
-            takes, reads, writes = to_all(_all_raw(inputs)), (), inputs
+            takes = to_all(_all_raw(inputs))
     elif op == "all_gather":
         view = _in_order if are_even(outputs) else _raw
         gives, takes = to_all([view(inputs[0])]), one_each(list(map(view, outputs)))
@@ -159,7 +170,6 @@ def route_of(operation: Operation, rank: int, size: int, factor: float = 1.0) ->
         targets = [view(each) if peer == rank else _raw(each) for peer, each in enumerate(outputs)]
         gives, takes = to_root([view(inputs[0])]), one_each(targets)
     elif op == "gather_into_tensor":
-        writes = outputs if rank == root else ()
         gives, takes = to_root(_all_raw(inputs)), shares(writes)
     elif op == "scatter":
         gives, takes = one_each(_all_raw(inputs)), to_root(_all_raw(outputs))
