@@ -38,6 +38,7 @@ class Call(ABC):
     ticket = UNOBSERVED  # set when the call is reported
     stream: int | None = None  # the CUDA stream that it is queued on, if NCCL carries it
     queue = Queue.GROUP  # where NCCL queues it
+    behind: Sequence[int] = ()  # the tickets that its stream waits for, if its backend can tell
     connects = False  # NCCL holds the host until the ranks that it needs have made a call too
 
     @property

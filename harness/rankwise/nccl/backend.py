@@ -16,7 +16,7 @@ from rankwise.dispatch import calls
 from rankwise.nccl import checks, internals, overlaps
 from rankwise.nccl.communicator import Communicator
 from rankwise.nccl.routes import route_of
-from rankwise.nccl.streams import Host, Launch, Queue, Results
+from rankwise.nccl.streams import Host, Launch, Queue, Results, tickets_ahead
 from rankwise.support import Unsupported
 from rankwise.verdict.operation import Operation, is_dropped_by_nccl
 
@@ -89,6 +89,7 @@ class ProcessGroupNCCL:
         overlaps.check_call(call.operation, self._rank, self._size)
         if self._batch is None:
             checks.check_messages_to_self([call.operation], self._rank)
+        call.behind = tickets_ahead(self._device_of(call))
 
     def carry(self, call: calls.Call) -> dist.Work | None:
         operation = call.operation
@@ -98,7 +99,7 @@ class ProcessGroupNCCL:
         if not is_dropped_by_nccl(operation):
             route = route_of(operation, self._rank, self._size, _factor_of(call))
         launch = Launch(operation.op, route, call.ticket, outputs or inputs)
-        device = launch.results[0].device if launch.results else self._device_for_barrier(call)
+        device = self._device_of(call)
         by_itself = is_message and self._batch is None and self.bound_device_id is None
         queue = self._queue(device, operation.peer if by_itself else None)
         self._collectives += not is_message
@@ -133,6 +134,11 @@ class ProcessGroupNCCL:
 
     def _limit(self) -> float | None:
         return self._timeout.total_seconds() if self._timeout <= LONGEST_SHORT_TIMEOUT else None
+
+    def _device_of(self, call: calls.Call) -> torch.device:
+        inputs, outputs = checks.tensors_of(call.operation)
+        tensors = inputs or outputs
+        return tensors[0].device if tensors else self._device_for_barrier(call)
 
     def _device_for_barrier(self, call: calls.Call) -> torch.device:
         """NCCL never takes the current device. With nothing to go by, it guesses from the rank."""

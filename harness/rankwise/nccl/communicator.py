@@ -27,6 +27,7 @@ class Task:
 
     communicator: "Communicator"
     routes: Sequence[Route]
+    tickets: Sequence[int]
     after: Sequence["Task"] = ()
     started: bool = False
     done: bool = False

@@ -14,6 +14,7 @@ from rankwise.dispatch.hooks import Stage
 from rankwise.dispatch.internals import CPU_KEYS, SPARSE_CPU_KEYS, Future
 from rankwise.nccl import gloo_streams, internals
 from rankwise.nccl.checks import tensors_of
+from rankwise.nccl.streams import jobs_ahead
 
 __tracebackhide__ = True
 
@@ -77,13 +78,9 @@ def _launch_on_host_views(proceed: calls.Proceed, call: calls.Call) -> dist.Work
 
 def _await_earlier_calls(device: torch.device) -> None:
     """NCCL's calls on the current stream may still be filling the tensors."""
-    marker = virtual.enqueue("gloo", torch.cuda.current_stream(device))
-    try:
-        for job in marker.predecessors():
-            job.wait()
-            job.end()
-    finally:
-        marker.end()
+    for job in jobs_ahead(device):
+        job.wait()
+        job.end()
 
 
 def _give_device_tensors(proceed: waits.Method, handle: object) -> object:

@@ -74,7 +74,7 @@ class Queue:
         # A blocking call runs on the current stream, but still in its place in the queue.
         current = torch.cuda.current_stream(self._stream.device)
         stream, other = (self._stream, current) if asynchronous else (current, self._stream)
-        task = Task(self._communicator, routes)
+        task = Task(self._communicator, routes, tickets)
         if routes or asynchronous:
             stream.wait_stream(other)
         if routes:
@@ -83,7 +83,7 @@ class Queue:
                 stream,
                 reads=reads,
                 writes=writes,
-                wait=functools.partial(self._wait, task, tickets),
+                wait=functools.partial(self._wait, task),
                 poll=functools.partial(self._poll, task),
             )
             task.after = [_tasks[each] for each in job.predecessors() if each in _tasks]
@@ -100,7 +100,7 @@ class Queue:
         results = Results(tensor for each in launches for tensor in each.results)
         results.stream, results.event = stream, stream.record_event()
         results.unwaited = [*reads, *writes] if asynchronous else []
-        results.block = functools.partial(self._wait, task, tickets)
+        results.block = functools.partial(self._wait, task)
         return results
 
     def finish(self) -> None:
@@ -120,9 +120,9 @@ class Queue:
         while jobs and (jobs[0].is_over or (_tasks[jobs[0]].done and not _tasks[jobs[0]].error)):
             jobs.popleft().end()
 
-    def _wait(self, task: Task, tickets: Sequence[int], seconds: float | None = None) -> None:
+    def _wait(self, task: Task, seconds: float | None = None) -> None:
         limit = seconds or self._timeout()
-        with self._host.waiting(tickets, limit is not None):
+        with self._host.waiting(task.tickets, limit is not None):
             if not self._host.network.block(lambda: task.done, limit):
                 milliseconds = round(1000 * (limit or 0))
                 self._raise(
@@ -142,6 +142,22 @@ class Queue:
     def _raise(self, error: str) -> NoReturn:
         self.abort(error)
         raise dist.DistBackendError(error)
+
+
+def jobs_ahead(device: torch.device) -> list[virtual.Job]:
+    """The unfinished jobs that the device's current stream waits for, oldest first."""
+    marker = virtual.enqueue("nothing", torch.cuda.current_stream(device))
+    try:
+        return marker.predecessors()
+    finally:
+        marker.end()
+
+
+def tickets_ahead(device: torch.device) -> list[int]:
+    """Those of each queue's last call that the current stream waits for, in whatever way."""
+    tasks = [_tasks[job] for job in jobs_ahead(device) if job in _tasks]
+    last = {task.communicator: task for task in tasks}
+    return [ticket for task in last.values() if not task.done for ticket in task.tickets]
 
 
 class Results(list[torch.Tensor]):

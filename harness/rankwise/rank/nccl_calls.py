@@ -89,6 +89,8 @@ def place_call(proceed: calls.Proceed, call: calls.Call) -> dist.Work | None:
         return proceed(call)
     observer, operation = context.running.observer, call.operation
     call.stream = current_stream()
+    for ticket in call.behind:
+        observer.fence(ticket, call.stream)
     lazy = call.group.bound_device_id is None
     peer = operation.peer if lazy and state.batch is None else None
     if peer is not None:

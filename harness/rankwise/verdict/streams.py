@@ -68,7 +68,7 @@ class Streams:
         meeting = self._recent.get(rank, OrderedDict()).get(ticket)
         if meeting is None:
             return
-        implied = [fence for _, fence in self._behind.get(meeting, ())]
+        implied = [meeting, *(fence for _, fence in self._behind.get(meeting, ()))]
         fences = self._fences.get((rank, stream), [])
         kept = [fence for fence in fences if fence not in implied and not self._done(fence)]
         self._fences[rank, stream] = [*kept, meeting]
