@@ -64,12 +64,6 @@ ROLES = {
     ("aten::native_batch_norm", "running_var"): Role.STATISTIC,
     ("aten::batch_norm_update_stats", "running_mean"): Role.WRITTEN,
     ("aten::batch_norm_update_stats", "running_var"): Role.WRITTEN,
-    # Gloo's calls, which may be given pinned memory.
-    ("c10d::allreduce_", "tensors"): Role.WRITTEN,
-    ("c10d::recv_", "tensors"): Role.WRITTEN,
-    ("c10d::_allgather_base_", "output_tensor"): Role.WRITTEN,
-    ("c10d::_reduce_scatter_base_", "output_tensor"): Role.WRITTEN,
-    ("c10d::alltoall_base_", "output"): Role.WRITTEN,
     ("aten::repeat_interleave", "output_size"): Role.SIZE_HINT,
     ("aten::_ctc_loss", "targets"): Role.READ_ANYWHERE,
     ("aten::_ctc_loss", "input_lengths"): Role.READ_ANYWHERE,
