@@ -14,13 +14,13 @@ def main() -> int:
     parser = arguments.make_parser()
     asked = arguments.parse(parser, sys.argv[1:])
     try:
-        from rankwise.command.sweep import Sweep  # it imports torch, which takes seconds
+        from rankwise.command.rank_counts import RankCounts  # `--help` need not wait for it
 
         try:
-            sweep = Sweep(asked)
+            counts = RankCounts(asked)
         except (SettingError, FileNotFoundError, ModuleNotFoundError) as error:
             parser.error(str(error))
-        return sweep.run()
+        return counts.run()
     except KeyboardInterrupt as stop:
         print(
             "\nrankwise: interrupted", *getattr(stop, "__notes__", ()), sep="\n\n", file=sys.stderr

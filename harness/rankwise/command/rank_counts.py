@@ -18,7 +18,7 @@ from rankwise.verdict.grid import grid
 from rankwise.verdict.text import count
 
 
-class Sweep:
+class RankCounts:
     """Making one checks all that was asked for, before any rank starts."""
 
     def __init__(self, asked: Asked) -> None:
