@@ -11,6 +11,7 @@ import signal
 import sys
 import threading
 from contextlib import suppress
+from multiprocessing import util
 from time import monotonic, sleep
 from typing import NamedTuple
 
@@ -29,6 +30,7 @@ _SECONDS_BETWEEN_READS = 0.005  # waking for each message would take a core from
 _ROUNDS_WHILE_AWAITED = 15
 _ROUNDS_OTHERWISE = 120  # longer than a short timeout, after which the test may end them itself
 _ROUNDS_TO_RETURN = 30  # for a launcher whose ranks have been killed
+_ROUNDS_AT_EXIT = 30  # for ranks that are out of step, of which nothing more can be proved
 _ROUNDS_FOR_STACKS = 5
 _INTERRUPT = signal.SIGURG  # its default action is to do nothing
 
@@ -54,7 +56,7 @@ class Watcher:
         self._family = Family(self._open)
         self._caller = threading.get_ident()
         self._lock = threading.Lock()
-        self._listening = self._closed = self._interrupting = False
+        self._listening = self._closed = self._interrupting = self._session_over = False
         self._began = monotonic()
         self._rounds_awaited = 0  # for which the caller has been waiting for its children
         self._rounds_overdue = 0
@@ -87,7 +89,15 @@ class Watcher:
         return review
 
     def close(self) -> None:
+        """Python's exit joins the children that tests left running, so they stay watched."""
         self._family.close()
+        self._session_over = True
+        if internals.live_children():
+            util.Finalize(None, self._stop, exitpriority=-1)  # below 0 is after the joining
+        else:
+            self._stop()
+
+    def _stop(self) -> None:
         with self._lock:
             self._closed = True
             self._switchboard.close()
@@ -128,6 +138,8 @@ class Watcher:
                     self._switchboard.take_news()
                     if monotonic() >= next_round:
                         self._take_round()
+                        if self._session_over:
+                            self._end_ranks_out_of_step()
                         next_round = monotonic() + _SECONDS_PER_ROUND
                     poller = select.poll()
                     for descriptor in self._switchboard.descriptors():
@@ -190,20 +202,42 @@ class Watcher:
         return failed and not (notices or world.at_work())
 
     def _end(self, world: World, verdict: Verdict, waiting: Waiting | None) -> None:
-        """Idle ranks are spared: one of a pool's holds the lock on its queue."""
-        self._forced = self._forced or verdict
+        if self._session_over:
+            _say_at_exit(str(verdict))
+        else:
+            self._forced = self._forced or verdict
         self._rounds_awaited = 0
-        for member in world.at_work():
-            with suppress(ProcessLookupError):
-                os.kill(member.pid, signal.SIGKILL)
+        _kill_ranks_at_work(world)
         world.judged = False
         if waiting and waiting.result and self._is_waiting_for(world, waiting):
             internals.fail_tasks_behind(waiting.result, _failure_for(verdict))
+
+    def _end_ranks_out_of_step(self) -> None:
+        for world in self._switchboard.worlds:
+            if world.judged or not caller.waiting_of(self._caller):
+                continue
+            if world.at_work() and world.has_stood_still(_ROUNDS_AT_EXIT):
+                _say_at_exit("they still waited for each other after a fault.")
+                _kill_ranks_at_work(world)
+            else:
+                self._switchboard.probe(world)
 
     def _raise_verdict(self, *_: object) -> None:
         interrupting, self._interrupting = self._interrupting, False
         if interrupting and self._forced:
             raise _failure_for(self._forced)
+
+
+def _kill_ranks_at_work(world: World) -> None:
+    """Idle ranks are spared: one of a pool's holds the lock on its queue."""
+    for member in world.at_work():
+        with suppress(ProcessLookupError):
+            os.kill(member.pid, signal.SIGKILL)
+    world.stir()
+
+
+def _say_at_exit(why: str) -> None:
+    print(f"rankwise: ended ranks that a test left running: {why}", file=sys.stderr, flush=True)
 
 
 def _failure_for(verdict: Verdict) -> RankFailure:
