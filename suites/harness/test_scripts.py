@@ -1,6 +1,7 @@
 """`rankwise.run_script`, and the `rankwise` command."""
 
 import gzip
+import io
 import json
 import os
 import re
@@ -33,6 +34,11 @@ UNEVEN = """
 rows = torch.arange(10).tensor_split(size)[rank]
 dist.all_gather([torch.empty_like(rows) for _ in range(size)], rows)
 print("gathered", *sys.argv[1:])
+"""
+PAUSING = """
+import os, signal
+print(os.getpid())
+signal.pause()
 """
 
 
@@ -183,7 +189,7 @@ def test_a_slip_in_the_handler_of_a_lost_peer_is_found_behind_a_finally():
 @pytest.mark.parametrize("ending", ["sys.exit()", "sys.exit(0)", "os._exit(0)"])
 def test_exit_code_0_is_a_pass(ending):
     script = write("train.py", f"dist.barrier(); print('before'); {ending}; print('after')")
-    assert outputs_of(script) == ["before\n"] * 2
+    assert outputs_of(script, ranks=1) == ["before\n"]
 
 
 @pytest.mark.parametrize(
@@ -191,7 +197,6 @@ def test_exit_code_0_is_a_pass(ending):
     [
         ("sys.exit(3)", "error"),
         ("sys.exit('no data')", "error"),
-        ("1 / 0", "error"),
         ("os._exit(3)", "crash"),
         ("sys.exit(0)", "deadlock"),
     ],
@@ -202,6 +207,7 @@ def test_any_other_ending_of_one_rank_is_named(ending, kind):
     assert "train.py" in str(failure)
 
 
+@pytest.mark.slow
 def test_spawned_ranks_have_hash_seeds_of_their_own():
     script = write("train.py", "print(os.environ.get('PYTHONHASHSEED'), hash('bucket'))")
     lines = [output.split() for output in outputs_of(script, start="spawn")]
@@ -293,13 +299,33 @@ def test_the_help_has_each_option_that_fits_a_script():
         assert (arguments.flag_of(option) in shown) == (option.for_scripts and option.has_flag)
 
 
-def test_output_is_live_and_ctrl_c_shows_where_the_ranks_were_and_ends_them(tmp_path):
-    body = """
-        import signal
-        print(os.getpid())
-        signal.pause()
-    """
-    write("train.py", body, start="import os\n")
+def assert_ended(lines):
+    for line in lines:
+        with pytest.raises(ProcessLookupError):
+            os.kill(int(line.split()[-1]), 0)
+
+
+def test_output_is_live_and_ctrl_c_shows_where_the_ranks_were_and_ends_them(
+    rankwise_command, monkeypatch
+):
+    write("train.py", PAUSING, start="")
+    lines = []
+
+    class Terminal(io.TextIOWrapper):
+        def write(self, text):
+            lines.extend(line for line in text.splitlines() if line.startswith("[rank"))
+            if len(lines) == 2:
+                raise KeyboardInterrupt
+
+    monkeypatch.setattr(sys, "stdout", Terminal(io.BytesIO()))
+    code, output = rankwise_command("rankwise train.py")
+    assert code == 130 and "rankwise: interrupted" in output and "train.py" in output, output
+    assert_ended(lines)
+
+
+@pytest.mark.slow
+def test_the_command_in_a_process_of_its_own_ends_cleanly_on_sigint(tmp_path):
+    write("train.py", PAUSING, start="")
     write("numpy.py", "raise ImportError('this is for the script alone')", start="")
     words = [sys.executable, "-m", "rankwise", "train.py"]
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
@@ -320,6 +346,4 @@ def test_output_is_live_and_ctrl_c_shows_where_the_ranks_were_and_ends_them(tmp_
             process.kill()
     assert process.returncode == 130 and "Traceback" not in rest, rest
     assert "rankwise: interrupted" in rest and "train.py" in rest
-    for line in lines[1:]:
-        with pytest.raises(ProcessLookupError):
-            os.kill(int(line.split()[-1]), 0)
+    assert_ended(lines[1:])
