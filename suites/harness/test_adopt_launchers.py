@@ -4,10 +4,12 @@ import atexit
 import os
 import re
 import sys
+from unittest import mock
 
 import pytest
 
-from rankwise.launch.children.imports import Imports
+from rankwise.launch.children.head_start import HeadStart
+from rankwise.launch.children.imports import Imports, Inputs, mentioning_place_read
 from suites.harness.sessions import lay_out, run_pytest
 
 LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
@@ -63,8 +65,27 @@ def test_plain():
 """
 
 
-def run_adopted(folder, *arguments):
-    return run_pytest(folder, "--rank-adopt", *arguments, GLOO_SOCKET_IFNAME=LOOPBACK)
+# A template that had a head start has imported torch._dynamo before the test's module.
+EARLY = """
+import multiprocessing, os, sys
+HAD_A_HEAD_START = "torch._dynamo" in sys.modules
+COLOUR, IMPORTED_BY = os.environ.get("COLOUR"), os.getpid()
+import pytest, torch
+
+def facts():
+    return HAD_A_HEAD_START, COLOUR, os.getpid() != IMPORTED_BY
+
+@pytest.mark.parametrize(("colour", "early"), {cases})
+def test_it(monkeypatch, colour, early):
+    monkeypatch.setenv("COLOUR", colour)
+    monkeypatch.setenv("{variable}", "1")
+    with multiprocessing.get_context("spawn").Pool(1) as pool:
+        assert pool.apply(facts) == (early, colour, True)
+"""
+
+
+def run_adopted(folder, *arguments, cold=False):
+    return run_pytest(folder, "--rank-adopt", *arguments, cold=cold, GLOO_SOCKET_IFNAME=LOOPBACK)
 
 
 @pytest.fixture(scope="module")
@@ -84,7 +105,7 @@ def notice_on(session, test):
 def test_the_caller_sees_what_it_always_did(session):
     others = {name: each for name, each in session.results.items() if name not in FAULTS}
     assert others.pop("Continuous::test_4_after_an_error").outcome == "skipped"
-    assert len(others) == 26, session.output
+    assert len(others) == 25, session.output
     assert {name: each.text for name, each in others.items() if each.outcome != "passed"} == {}
 
 
@@ -134,6 +155,73 @@ def test_the_summary_says_so_when_nothing_is_adopted(tmp_path):
     assert "rankwise: 0 tests adopted, 1 not adopted." in run_adopted(tmp_path).output
 
 
+def test_ranks_that_a_test_leaves_hanging_do_not_keep_pytest_from_exiting(tmp_path):
+    session = run_adopted(lay_out(tmp_path, "left_running"))
+    assert session.outcomes == {"test_it[deadlock]": "passed", "test_it[after_a_death]": "passed"}
+    assert "left running: deadlock" in session.output
+    assert "left running: they still waited for each other" in session.output
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("variable", "cases"),
+    [("SHAPE", [("red", True), ("blue", False)]), ("OMP_NUM_THREADS", [("red", False)])],
+)
+def test_a_template_starts_early_and_serves_while_its_imports_are_right(tmp_path, variable, cases):
+    (tmp_path / "test_early.py").write_text(EARLY.format(variable=variable, cases=cases))
+    session = run_adopted(tmp_path, cold=True)
+    assert list(session.outcomes.values()) == ["passed"] * len(cases), session.output
+
+
+@pytest.fixture
+def head_start():
+    """That of a torch which has read COLOUR."""
+    with mock.patch.dict(os.environ):
+        yield HeadStart(Inputs({"COLOUR"}), os.environ)
+
+
+@pytest.mark.parametrize(
+    ("variable", "fits"), [("SHAPE", True), ("COLOUR", False), ("OMP_STACKSIZE", False)]
+)
+def test_a_head_start_is_void_where_torch_has_read_another_value(head_start, variable, fits):
+    assert head_start.move_to({**os.environ, variable: "new"}, sys.path) == fits
+    assert (os.environ.get(variable) == "new") == fits
+
+
+@pytest.mark.parametrize(("file", "fits"), [("own.py", True), ("pluggy.py", False)])
+def test_a_head_start_is_void_where_the_project_hides_a_module(head_start, tmp_path, file, fits):
+    (tmp_path / file).touch()
+    assert head_start.move_to(dict(os.environ), [str(tmp_path), *sys.path]) == fits
+
+
+@pytest.mark.parametrize(
+    ("module", "unnoticed"),
+    [
+        ("import torch", True),
+        ("os.environ['SHAPE'] = 'round'; from torch.nn import Linear", True),
+        ("import json", False),
+        ("os.environ['COLOUR'] = 'red'; import torch; del os.environ['COLOUR']", False),
+    ],
+)
+def test_a_head_start_is_void_unless_the_module_would_get_the_same_torch(
+    head_start, module, unnoticed
+):
+    import torch  # noqa: F401
+
+    with head_start.watching():
+        exec(module, {"os": os})
+    assert head_start.went_unnoticed == unnoticed
+
+
+def test_a_read_of_the_rank_before_the_fork_is_mentioned_with_its_line(capsys):
+    with mentioning_place_read():
+        dict(os.environ)
+    assert capsys.readouterr().err == ""
+    with mentioning_place_read():
+        exec(compile("\nos.getenv('LOCAL_RANK')", "/project/settings.py", "exec"))
+    assert "(LOCAL_RANK at /project/settings.py:2)" in capsys.readouterr().err
+
+
 def test_a_copy_of_the_environment_is_no_read_of_the_current_tests_name():
     imports = Imports()
     with imports.noting_inputs():
@@ -150,4 +238,5 @@ def test_imports_that_no_fork_can_stand_in_for_are_noticed():
     with imports.noting_inputs(), imports.noting_effects():
         os.getenv("RANK")
         atexit.unregister(atexit.register(lambda: None))
-    assert (imports.inputs.place_read, imports.has_exit_handler) == ("RANK", True)
+    assert imports.inputs.place_read.startswith(f"RANK at {__file__}:")
+    assert imports.has_exit_handler

@@ -10,6 +10,7 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from rankwise.launch import pickling
+from rankwise.launch.children.imports import mentioning_place_read
 from rankwise.launch.fork_server import serve_as
 from rankwise.rank.context import Rank
 from rankwise.rank.frames import describe
@@ -115,7 +116,7 @@ def _preload(surroundings: object) -> bool:
         return False
     if surroundings.module is None or surroundings.module in sys.modules:
         return False
-    with suppress(BaseException):  # each rank will try again, and report it
+    with suppress(BaseException), mentioning_place_read():  # each rank reports a failure itself
         surroundings.assume()
     return True
 

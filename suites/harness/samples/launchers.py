@@ -21,7 +21,6 @@ from torch.distributed.launcher import LaunchConfig, elastic_launch
 from torch.testing._internal.common_distributed import MultiProcContinuousTest
 
 IMPORTED_BY = os.getpid()
-COLOUR = os.environ.get("COLOUR")
 SPAWN = multiprocessing.get_context("spawn")
 STATE = {"changed": False}
 random.seed(7)
@@ -146,7 +145,7 @@ def store(tmp_path):
 
 
 def facts():
-    return COLOUR, os.environ.get("SHAPE"), os.getcwd(), STATE["changed"], random.random()
+    return os.environ.get("SHAPE"), os.getcwd(), STATE["changed"], random.random()
 
 
 def draw(rank, queue):
@@ -243,11 +242,7 @@ class Same:
         monkeypatch.setitem(STATE, "changed", True)
         monkeypatch.setenv("SHAPE", "round")
         monkeypatch.chdir(tmp_path)
-        assert in_child(facts) == (None, "round", str(tmp_path), False, random.Random(7).random())
-
-    def test_no_group_variable_read_on_import(self, monkeypatch):
-        monkeypatch.setenv("COLOUR", "red")
-        assert in_child(facts)[0] == "red"
+        assert in_child(facts) == ("round", str(tmp_path), False, random.Random(7).random())
 
     def test_no_group_import_after_setting_the_rank(self):
         import reads_rank

@@ -20,6 +20,7 @@ from typing import Any, NamedTuple, NoReturn
 
 from rankwise.launch import forking
 from rankwise.launch.children import internals
+from rankwise.launch.children.head_start import HeadStart
 from rankwise.launch.children.imports import Imports, Inputs
 from rankwise.launch.fork_server import ForkServer, become_template
 from rankwise.rank.context import NoTasks
@@ -28,10 +29,15 @@ OWN_FDS = 6  # of a `StartChild`
 
 
 class Load(NamedTuple):
-    """The first request."""
+    """The first request, or the second after `HEAD_START`."""
 
     preparation: dict[str, Any]  # as `multiprocessing` sends it to a new interpreter
     modules: tuple[str, ...]
+    environment: dict[str, str]
+
+
+# Has no answer. It is sent before anybody knows what the children will import.
+HEAD_START = Load({}, ("torch",), {})
 
 
 class Loaded(NamedTuple):
@@ -58,6 +64,7 @@ class _ChildServer(ForkServer):
     def __init__(self, control: socket.socket) -> None:
         super().__init__(control, NoTasks(), None)
         self._imports = Imports()
+        self._first_environment = dict(os.environ)
         self._sentinels: dict[int, int] = {}  # by pid
         self._handlers: dict[int, Any] = {}
         self._files: list[io.IOBase] = []
@@ -75,6 +82,9 @@ class _ChildServer(ForkServer):
             usable = self._import(request)
             if usable:
                 super()._warm_up()
+        if request == HEAD_START:
+            request, _ = self._receive()
+            usable = usable and self._import_after_head_start(request)
         if threading.active_count() > 1:
             self._why_not_forked = "importing them starts a thread"
         if self._imports.has_exit_handler:
@@ -92,14 +102,23 @@ class _ChildServer(ForkServer):
         gc.disable()  # it would only slow the imports down
         try:
             with self._imports.noting_effects():
-                internals.import_as_a_child_does(*request)
+                internals.import_as_a_child_does(request.preparation, request.modules)
         except BaseException:  # the child meets it too, and reports it in the usual way
             return False
-        self._files = _open_files()
+        self._files += _open_files()
         _flush(self._files)
         gc.freeze()
         gc.enable()
         return "torch" in sys.modules
+
+    def _import_after_head_start(self, request: Load) -> bool:
+        head_start = HeadStart(self._imports.inputs, self._first_environment)
+        if not head_start.move_to(request.environment, request.preparation["sys_path"]):
+            return False
+        with self._imports.noting_inputs(), head_start.watching():
+            usable = self._import(request)
+        self._check_forking()
+        return usable and head_start.went_unnoticed
 
     def _obey(self) -> None:
         request, fds = self._receive()

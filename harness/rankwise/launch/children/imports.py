@@ -36,16 +36,16 @@ class Inputs:
     variables: set[str] = field(default_factory=set)
     every_variable: bool = False  # the project's own code went through them all
     directory: bool = False
-    place_read: str = ""  # a variable that a rank may set for itself, read outside torch
+    place_read: str = ""  # a variable that gives a rank its place, read outside torch, and where
 
     def differ(self, one: Mapping[str, str], other: Mapping[str, str]) -> bool:
         """Whether the imports could tell two environments apart."""
-        for name, _ in one.items() ^ other.items():
-            if name in self.variables or name.startswith(_READ_NATIVELY):
-                return True
-            if self.every_variable and name not in _SET_FOR_EACH_TEST:
-                return True
-        return False
+        return any(self.include(name) for name, _ in one.items() ^ other.items())
+
+    def include(self, variable: str) -> bool:
+        if variable in self.variables or variable.startswith(_READ_NATIVELY):
+            return True
+        return self.every_variable and variable not in _SET_FOR_EACH_TEST
 
 
 class _Asker(NamedTuple):
@@ -73,10 +73,10 @@ class Imports:
     @contextmanager
     def noting_inputs(self) -> Iterator[None]:
         environ = type(os.environ)
-        with _undone(
-            _spy(environ, "__getitem__", self._note_read),
-            _spy(environ, "__iter__", self._note_scan),
-            _spy(os, "getcwd", self._note_directory),
+        with undone(
+            spy(environ, "__getitem__", self._note_read),
+            spy(environ, "__iter__", self._note_scan),
+            spy(os, "getcwd", self._note_directory),
         ):
             yield
 
@@ -84,11 +84,11 @@ class Imports:
     def noting_effects(self) -> Iterator[None]:
         environ, seeds = type(os.environ), []
         after_import("torch", self._note_torchs_seed)
-        with _undone(
-            _spy(environ, "__setitem__", self._note_write),
-            _spy(environ, "__delitem__", self._note_write),
-            _spy(atexit, "register", self._note_exit_handler),
-            _spy(random, "seed", lambda *seed, **named: seeds.append(seed or named)),
+        with undone(
+            spy(environ, "__setitem__", self._note_write),
+            spy(environ, "__delitem__", self._note_write),
+            spy(atexit, "register", self._note_exit_handler),
+            spy(random, "seed", lambda *seed, **named: seeds.append(seed or named)),
         ):
             yield
         if any(seeds):
@@ -109,10 +109,11 @@ class Imports:
             numpys.seed()
 
     def _note_read(self, _: object, name: str | bytes) -> None:
-        if _asker() != self._scanner:  # else it is fetching every value, as for a copy
+        asker = _asker()
+        if asker != self._scanner:  # else it is fetching every value, as for a copy
             self.inputs.variables.add(os.fsdecode(name))
-            if name in _SET_BY_RANKS and frames.origin(_asker().file) not in _TORCHS:
-                self.inputs.place_read = os.fsdecode(name)
+            if name in _SET_BY_RANKS and frames.origin(asker.file) not in _TORCHS:
+                self.inputs.place_read = f"{os.fsdecode(name)} at {asker.file}:{asker.line}"
 
     def _note_scan(self, _: object) -> None:
         self._scanner = _asker()
@@ -132,7 +133,23 @@ class Imports:
         self._torchs_own_seed = torch.initial_seed()
 
 
-def _spy(owner: object, name: str, note: Callable[..., object]) -> Patch:
+@contextmanager
+def mentioning_place_read() -> Iterator[None]:
+    """For a template that imports a module before its ranks have their variables."""
+    imports = Imports()
+    with imports.noting_inputs():
+        yield
+    if imports.inputs.place_read:
+        print(
+            "rankwise: every rank has the same value for what was read on import "
+            f'({imports.inputs.place_read}), as ranks are forked after that. With start="spawn", '
+            "each process rank reads its own.",
+            file=sys.stderr,
+            flush=True,
+        )
+
+
+def spy(owner: object, name: str, note: Callable[..., object]) -> Patch:
     original = getattr(owner, name)
     pid = os.getpid()
 
@@ -145,7 +162,7 @@ def _spy(owner: object, name: str, note: Callable[..., object]) -> Patch:
 
 
 @contextmanager
-def _undone(*patches: Patch) -> Iterator[None]:
+def undone(*patches: Patch) -> Iterator[None]:
     try:
         yield
     finally:

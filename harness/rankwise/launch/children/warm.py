@@ -45,13 +45,21 @@ class _Contents(NamedTuple):
 class _ChildTemplate(Template):
     """The handle on a `child_server`."""
 
+    @classmethod
+    def begin(cls, environment: Mapping[str, str]) -> "_ChildTemplate":
+        python, *arguments = forking.python_command(child_server.__name__)
+        return cls.spawn([python, *internals.interpreter_flags(), *arguments], env=environment)
+
+    def import_torch(self) -> None:
+        self._request(child_server.HEAD_START)
+
     def load(self, contents: _Contents, environment: dict[str, str]) -> None:
         self.contents, self.environment, self.directory = contents, environment, os.getcwd()
         self.children: weakref.WeakSet[_WarmPopen] = weakref.WeakSet()
         self._loaded: Loaded | None = None
         preparation = spawn.get_preparation_data("template")
         del preparation["authkey"]
-        self._request(Load(preparation, contents.modules))
+        self._request(Load(preparation, contents.modules, environment))
 
     @property
     def loaded(self) -> Loaded:
@@ -125,14 +133,23 @@ class WarmStarts:
         self._pid = os.getpid()
         self._lock = threading.Lock()
         self._templates: list[_ChildTemplate] = []  # the one last used comes last
+        self._early: _ChildTemplate | None = None  # it imports torch, and will become the first
         self._made: Counter[_Contents] = Counter()
         self._fork_servers_environment: dict[str, str] | None = None
         self._patches = internals.replace_popen(self._start)
+
+    def start_early(self) -> None:
+        """Have the first template import torch now, while this process does so too."""
+        if not (self._early or self._made):
+            self._early = _ChildTemplate.begin(os.environ)
+            self._early.import_torch()
 
     def close(self) -> None:
         """A template with children ends with this process, whose exit handlers may join them."""
         for each in self._patches:
             each.undo()
+        if self._early:
+            self._early.close()
         self._retire(keep=0)
 
     def _start(
@@ -192,13 +209,26 @@ class WarmStarts:
 
     def _make(self, contents: _Contents, environment: dict[str, str]) -> _ChildTemplate:
         self._retire(keep=_MOST_TEMPLATES - 1)
-        python, *arguments = forking.python_command(child_server.__name__)
-        command = [python, *internals.interpreter_flags(), *arguments]
-        template = _ChildTemplate.spawn(command, env=environment)
-        template.load(contents, environment)
+        template = self._finish_early_one(contents, environment)
+        if template is None:
+            template = _ChildTemplate.begin(environment)
+            template.load(contents, environment)
         self._templates.append(template)
         self._made[contents] += 1
         return template
+
+    def _finish_early_one(
+        self, contents: _Contents, environment: dict[str, str]
+    ) -> _ChildTemplate | None:
+        """None if it is of no use, which may be only because it imported torch too soon."""
+        template, self._early = self._early, None
+        if template is None:
+            return None
+        template.load(contents, environment)
+        if template.loaded.usable:
+            return template
+        template.close()
+        return None
 
     def _retire(self, keep: int) -> None:
         unused = [template for template in self._templates if not template.in_use]

@@ -30,6 +30,19 @@ class Children:
         self._warm = WarmStarts() if forks else None
         self._outside_tests: list[str] = []  # notices
 
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_pycollect_makemodule(self, parent: pytest.Collector) -> None:
+        """The first test file is about to be imported, which leaves a core free for seconds.
+
+        Under xdist none is free. Virtual GPUs must be installed before anything uses torch.
+        """
+        config = parent.config
+        if config.option.collectonly or config.stash[options.KEY].virtual_gpus:
+            return
+        imports_are_done = "torch._dynamo" in sys.modules
+        if self._warm and not (imports_are_done or hasattr(config, "workerinput")):
+            self._warm.start_early()
+
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_runtest_protocol(self, item: pytest.Item) -> Generator[None, object, object]:
         if os.getpid() == self._pid:
