@@ -1,6 +1,7 @@
 """Runs a pytest item inside a rank, and sends its reports to the supervisor."""
 
 import pickle
+import re
 import warnings
 from collections.abc import Callable, Generator, Sequence
 from functools import partial
@@ -49,6 +50,7 @@ class ItemRunner:
         self._items = {address_of(item): item for item in session.items}
         self._once: dict[once.Key, bytes] = {}
         self._threads: ThreadState | None = None
+        self._late = LateExceptions(self._config)
         self._started: set[int] = set()
         self._failed_subtests: dict[int, int] = {}
 
@@ -63,13 +65,14 @@ class ItemRunner:
         randomly.vary_seeds_by_rank(config)
         if config.stash[options.KEY].reuse:
             plugins.register(_Reseeding(), "rankwise-reseeding")
+        plugins.register(self._late, "rankwise-late-exceptions")
         pytest_internals.remember_packages(self._session)
+        re.compile(_RETURNED_GENERATOR, re.IGNORECASE)  # `filterwarnings` finds it in the cache
 
     def prepare(self, layout: Layout) -> "Sequence[RankState]":
         config = self._config
         self.warm_up()  # a clean interpreter had no template
-        self._late = LateExceptions(config, layout)
-        config.pluginmanager.register(self._late, "rankwise-late-exceptions")
+        self._late.prepare(layout)
         pytest_internals.hand_capture_over(config)
         pytest_internals.use_debugger(lambda: this_rank("pytest.set_trace()").debugger())
         pytest_internals.divert_live_logs(config, lambda text: this_rank("a live log").say(text))

@@ -29,12 +29,15 @@ _SECONDS_BETWEEN_LOOKS = 0.02
 class LateExceptions:
     """A pytest plugin in the rank."""
 
-    def __init__(self, config: pytest.Config, layout: Layout) -> None:
+    def __init__(self, config: pytest.Config) -> None:
         self._config = config
-        self._shares_process = layout.backend.shares_process
-        self._ranks_here = layout.size if self._shares_process else 1
         self._collections = 0
         self._starters: WeakKeyDictionary[threading.Thread, Rank] = WeakKeyDictionary()
+
+    def prepare(self, layout: Layout) -> None:
+        """In a new rank process: note from now on which rank starts each thread."""
+        self._shares_process = layout.backend.shares_process
+        self._ranks_here = layout.size if self._shares_process else 1
         start = threading.Thread.start
 
         @functools.wraps(start)
