@@ -21,7 +21,17 @@ from rankwise.rank.messages import Placement
 
 LENGTH = struct.Struct("!I")
 MOST_FDS = 253  # that one message can carry
-_FORKS_BEFORE_HUGE_PAGES = 16  # moving to them costs about what as many forks then save
+_FORKS_FOR_HUGE_PAGES = 24  # moving to them costs about what so many forks then save
+
+
+class Workload(NamedTuple):
+    """What is expected of a template, which decides how much it does before its first fork."""
+
+    needs_dynamo: bool = True
+    forks: int = 0
+
+
+UNKNOWN_WORKLOAD = Workload()
 
 
 class Start(NamedTuple):
@@ -60,14 +70,14 @@ def serve_as(
     runner: Runner,
     fds: Sequence[int],
     preload: Callable[[object], bool] | None = None,
-    with_dynamo: bool = True,
+    workload: Workload = UNKNOWN_WORKLOAD,
 ) -> NoReturn:
     """Become a "rank" process, or a "template" whose `preload` says if it imported anything."""
     if role == "rank":
         from rankwise.rank.startup import become_rank_process
 
         become_rank_process(runner, fds)
-    become_template(fds[0], lambda control: ForkServer(control, runner, preload, with_dynamo))
+    become_template(fds[0], lambda control: ForkServer(control, runner, preload, workload))
 
 
 def become_template(control: int, make_server: Callable[[socket.socket], "ForkServer"]) -> NoReturn:
@@ -97,11 +107,13 @@ class ForkServer:
         control: socket.socket,
         runner: Runner,
         preload: Callable[[object], bool] | None,
-        with_dynamo: bool = True,
+        workload: Workload = UNKNOWN_WORKLOAD,
     ) -> None:
         self._control, self._runner, self._preload = Channel(control), runner, preload
-        self._with_dynamo = with_dynamo
-        self._forks_made = 0
+        self._workload = workload
+        # Huge pages come at once if enough forks are expected, or else once enough are made.
+        is_large = workload.forks >= _FORKS_FOR_HUGE_PAGES
+        self._forks_to_huge_pages = 0 if is_large else _FORKS_FOR_HUGE_PAGES
         self._parent = os.getppid()
         self._serials: dict[int, int] = {}  # by pid
         self._why_not_forked = ""
@@ -135,7 +147,7 @@ class ForkServer:
         if not self._why_not_forked:
             from rankwise.rank.warming import warm_up
 
-            warm_up(self._runner, self._with_dynamo)
+            warm_up(self._runner, self._workload.needs_dynamo)
             self._check_forking()
 
     def _check_forking(self) -> None:
@@ -191,9 +203,9 @@ class ForkServer:
         preloaded = self._preload(request.preload) if self._preload else False
         if loaded or preloaded:
             self._check_forking()
-        self._forks_made += 1
-        if self._forks_made == _FORKS_BEFORE_HUGE_PAGES:
+        if self._forks_to_huge_pages == 0:
             forking.use_huge_pages()
+        self._forks_to_huge_pages -= 1
 
     def _become_rank_process(self, request: Start, fds: list[int], template: int) -> None:
         os.setpgid(0, 0)

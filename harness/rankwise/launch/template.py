@@ -13,7 +13,7 @@ from contextlib import suppress
 from typing import TypeVar
 
 from rankwise.launch import forking
-from rankwise.launch.fork_server import LENGTH, Ended, Signal, Start, Started, serve_as
+from rankwise.launch.fork_server import LENGTH, Ended, Signal, Start, Started, Workload, serve_as
 from rankwise.rank.channel import Channel
 from rankwise.rank.context import Runner
 from rankwise.rank.messages import Placement
@@ -37,14 +37,14 @@ class Template:
         self._has_started_any = False
 
     @classmethod
-    def fork(cls, runner: Runner, with_dynamo: bool) -> "Template":
+    def fork(cls, runner: Runner, workload: Workload) -> "Template":
         """A copy of this process, which must not have run a test."""
         ours, theirs = socket.socketpair()
         forking.park_openmp()
         pid = forking.fork()
         if pid == 0:
             ours.close()
-            serve_as("template", runner, [theirs.detach()], with_dynamo=with_dynamo)
+            serve_as("template", runner, [theirs.detach()], workload=workload)
         theirs.close()
         return cls(ours, pid)
 

@@ -1,13 +1,14 @@
-"""The template imports dynamo and the compiler only where that pays."""
+"""The template imports dynamo and the compiler, and takes huge pages, only where that pays."""
 
 from types import SimpleNamespace
 
 import pytest
 
-from rankwise.backends import GLOO
+from rankwise.backends import GLOO, THREADS
 from rankwise.launch.plan import Plan
+from rankwise.plugin import options
 from rankwise.plugin.planning import OWN_PLAN
-from rankwise.plugin.pytest_process.sources import dynamo_pays
+from rankwise.plugin.pytest_process.sources import dynamo_pays, expected_forks
 from suites.harness.sessions import run_pytest
 
 # In a file of its own, where the session's guess does not see it.
@@ -79,3 +80,15 @@ def test_only_a_few_plain_tests_with_time_to_spare_start_without_dynamo(
     Item.path.write_text(source)
     Item.stash[OWN_PLAN] = Plan(2, GLOO, "cpu", timeout=timeout)
     assert dynamo_pays(SimpleNamespace(items=[Item() for _ in range(items)])) == pays
+
+
+@pytest.mark.parametrize(
+    ("reuse", "workers", "forks"), [(False, 1, 10), (False, 2, 5), (True, 1, 5)]
+)
+def test_the_forks_that_a_session_expects(reuse, workers, forks):
+    plans = [Plan(4, GLOO, "cpu"), Plan(100, THREADS, "cpu"), Plan(3, GLOO, "cpu", start="spawn")]
+    items = [SimpleNamespace(stash={OWN_PLAN: plan}) for plan in plans * 2]
+    config = SimpleNamespace(
+        stash={options.KEY: SimpleNamespace(reuse=reuse)}, workerinput={"workercount": workers}
+    )
+    assert expected_forks(SimpleNamespace(items=items, config=config)) == forks

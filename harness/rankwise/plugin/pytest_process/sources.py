@@ -7,6 +7,7 @@ from typing import Protocol
 import pytest
 
 from rankwise.launch.crew import Crew
+from rankwise.launch.fork_server import Workload
 from rankwise.launch.launcher import Launcher
 from rankwise.launch.template import Template
 from rankwise.plugin import options
@@ -42,7 +43,8 @@ class LocalSource:
     def __init__(self, session: pytest.Session) -> None:
         self._config = session.config
         environment, command = dict(os.environ), clean_command(session.config)
-        first = Template.fork(ItemRunner(session), with_dynamo=dynamo_pays(session))
+        workload = Workload(dynamo_pays(session), expected_forks(session))
+        first = Template.fork(ItemRunner(session), workload)
         # A replacement cannot be forked from here, as this process will have run tests by then.
         self.launcher = Launcher(lambda: Template.spawn(command, env=environment), first)
 
@@ -56,6 +58,16 @@ class LocalSource:
 
     def close(self) -> None:
         self.launcher.close()
+
+
+def expected_forks(session: pytest.Session) -> int:
+    """Roughly how many rank processes this pytest process will ask for."""
+    config = session.config
+    plans = filter(None, map(plan_of, session.items))
+    layouts = [plan.layout for plan in plans if not plan.layout.spawned]
+    crews = set(layouts) if config.stash[options.KEY].reuse else layouts
+    workers: int = getattr(config, "workerinput", {}).get("workercount", 1)
+    return sum(1 if crew.backend.shares_process else crew.size for crew in crews) // workers
 
 
 def dynamo_pays(session: pytest.Session) -> bool:
