@@ -9,7 +9,7 @@ from types import TracebackType
 
 from torch import nn
 
-from rankwise.numerics import carrying, internals, names, report
+from rankwise.numerics import carrying, internals, names, report, training
 from rankwise.numerics.exchange import Exchange
 from rankwise.numerics.points import Timeline
 from rankwise.numerics.recorder import Naming, Recorder
@@ -51,6 +51,7 @@ class _Comparison:
         self, stages: Sequence[nn.Module], reference: nn.Module, rtol: float | None
     ) -> None:
         self._stages, self._reference, self._rtol = stages, reference, rtol
+        self._owner = stages[0] if stages else reference
         self._entered = False
         self._open: tuple[ExitStack, Exchange, Recorder, Recorder] | None = None
 
@@ -77,6 +78,8 @@ class _Comparison:
             for recorder in (model, reference):
                 recording.callback(recorder.stop)
                 recorder.start()
+            carrying.take_over(self._owner, self._reference, reference.history)
+            model.history.carried = reference.history.carried
             self._open = recording.pop_all(), exchange, model, reference
 
     def __exit__(
@@ -105,8 +108,13 @@ class _Comparison:
         __tracebackhide__ = True
         model.finish()
         reference.finish()
-        owner = self._stages[0] if self._stages else self._reference
-        carrying.take_over(owner, self._reference, reference.history)
+        if not reference.knows_its_past():
+            idle_optimizers = training.live_optimizers(
+                lambda each: model.is_new(each) or reference.is_new(each)
+            )
+            for optimizer in idle_optimizers:
+                model.record_training(optimizer)
+                reference.record_training(optimizer)
         with internals.plain_cpu_arithmetic():
             shared = exchange.share((model.history, reference.history, self._rtol))
             models, references, rtols = zip(*shared, strict=True)
@@ -127,7 +135,7 @@ class _Comparison:
             search = Search(timeline, exchange, self._rtol, model.values, reference.values)
             findings = search.run()
         errors = {} if report.unequal_steps(timeline) else findings.errors
-        carrying.leave(owner, self._reference, reference.history, errors)
+        carrying.leave(self._owner, self._reference, reference.history, errors)
         return findings, timeline
 
     def _conclude(self, findings: Findings, timeline: Timeline) -> None:

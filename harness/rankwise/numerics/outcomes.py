@@ -90,7 +90,7 @@ def judge(
         return Incomparable(point.positions[0])
     if not found.agrees:
         return _differs(point, found, allowance)
-    return _replicas_differ(point, found, allowance) or _agreed(point, found)
+    return _replicas_differ(point, found, allowance) or _agreed(point, found, allowance)
 
 
 def _have_the_same_masks(wholes: Values, pieces: Sequence[Piece], mask: float) -> bool:
@@ -151,7 +151,7 @@ def _replicas_differ(point: Point, found: Match, allowance: Allowance) -> Differ
         if not spread or allowance.dtype is None:
             continue
         norm = magnitude(fit.reference)
-        if point.kind in (Pass.FORWARD, Pass.BACKWARD):
+        if point.kind in (Pass.EARLIER, Pass.FORWARD, Pass.BACKWARD):
             allowed = allowance.of(fit.reference) / 2
         elif all(piece.values.shape == fit.reference.shape for piece in fit.pieces):
             allowed = tolerance.storing(allowance.dtype) * norm
@@ -164,10 +164,11 @@ def _replicas_differ(point: Point, found: Match, allowance: Allowance) -> Differ
     return None
 
 
-def _agreed(point: Point, found: Match) -> Agreed:
+def _agreed(point: Point, found: Match, allowance: Allowance) -> Agreed:
     error = sum(fit.error**2 for fit in found.fits) ** 0.5
     measure = Measure(error, sum(record.norm**2 for record in point.expected) ** 0.5)
     first = found.fits[0]
+    training = point.expected[0].training
     places = None
     if point.kind is Pass.FORWARD and error:
         pairs = [pair for fit in found.fits for pair in fit.pairs()]
@@ -176,6 +177,12 @@ def _agreed(point: Point, found: Match) -> Agreed:
         measure = replace(measure, flips=-int(-flips // max(replicas, 1)))
     elif point.kind is Pass.BACKWARD:
         measure = replace(measure, doubt=tolerance.doubt(first.reference, measure))
+    elif training is not None:
+        sizes = first.reference.clone()  # where its gradient was 0, the model's may have been noise
+        for piece, place in zip(first.pieces, first.placing.places, strict=True):
+            sizes[place] = torch.maximum(sizes[place], piece.values)
+        doubt = tolerance.doubt_after(training, sizes, measure, allowance.dtype or torch.float32)
+        measure = replace(measure, doubt=doubt)
     elif point.kind is Pass.START:
         parts = [piece.values for piece in first.pieces]
         cut = placing.cut_dimensions(first.reference.shape, parts)

@@ -32,7 +32,7 @@ class Point:
 
     @property
     def subject(self) -> str:
-        if self.kind is Pass.BACKWARD:
+        if self.kind in (Pass.EARLIER, Pass.BACKWARD):
             return f"{self.name}.grad"
         if self.kind is not Pass.FORWARD:
             return self.name
@@ -42,7 +42,7 @@ class Point:
         return f"{self.name} output{self.path}{again}" if self.path else f"{self.name}{again}"
 
     def __str__(self) -> str:
-        step = "" if self.kind is Pass.START else f"step {self.step + 1}, "
+        step = "" if self.kind in (Pass.EARLIER, Pass.START) else f"step {self.step + 1}, "
         return f"{step}{self.kind.value}, {self.subject}"
 
     def variants(self) -> list[list[int]]:
@@ -150,12 +150,12 @@ class Timeline:
         if point.kind is Pass.FORWARD:
             side = "reference" if point.references else "model"
             self.left_out.setdefault(point.subject, f"only the {side} has this output")
-        elif point.references:
+        elif point.references and point.kind is not Pass.EARLIER:
             self.left_out.setdefault(point.name, "no rank has a parameter of this name")
         return False
 
     def _has_changed(self, point: Point) -> bool:
-        if point.kind is Pass.FORWARD:
+        if point.kind in (Pass.EARLIER, Pass.FORWARD):
             return True
         sides = (point.references, point.pieces)
         slots = [record.slot for side in sides for each in side.values() for record in each]

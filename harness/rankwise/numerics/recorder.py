@@ -2,9 +2,10 @@
 
 import math
 import threading
+import weakref
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -15,10 +16,10 @@ from torch.optim.optimizer import (
     register_optimizer_step_pre_hook,
 )
 
-from rankwise.numerics import internals, masks, names, sensitivity
+from rankwise.numerics import internals, masks, names, sensitivity, training
 from rankwise.numerics.distance import as_real, magnitude
 from rankwise.numerics.records import History, Pass, Record, Rule, Step
-from rankwise.numerics.values import Unreadable, checksum, read, tensors_in
+from rankwise.numerics.values import Declared, Unreadable, checksum, read, tensors_in
 
 
 @dataclass(frozen=True)
@@ -60,6 +61,8 @@ class Recorder:
         self._latest: dict[tuple[str, int], Record] = {}  # of each parameter
         self._meshes = internals.Meshes()
         self._has_optimizer = self._finished = False
+        self._optimizers: weakref.WeakSet[torch.optim.Optimizer] = weakref.WeakSet()  # met so far
+        self._remembered: set[str] = set()  # the parameters whose earlier steps are recorded
         self._begin_step()
         self.device = next((p.device for _, p in self._first_parameters), torch.device("cpu"))
 
@@ -85,6 +88,56 @@ class Recorder:
             (name, groups[id(parameter)]) for name, parameter in ours if id(parameter) in groups
         ]
 
+    # Steps before the block
+
+    def is_new(self, optimizer: torch.optim.Optimizer) -> bool:
+        """Whether it holds a parameter of ours, and has not stepped in the block."""
+        return optimizer not in self._optimizers and bool(self.holds(optimizer))
+
+    def knows_its_past(self) -> bool:
+        trained = {name for name, parameter in self._first_parameters if parameter.requires_grad}
+        return bool(self.history.carried) or trained <= self._remembered
+
+    def record_training(self, optimizer: torch.optim.Optimizer) -> None:
+        """Keep what the optimiser remembers of our gradients, before a step overwrites it."""
+        if not self.is_new(optimizer):
+            return
+        self._optimizers.add(optimizer)
+        self.history.trained |= bool(training.steps_of(optimizer))
+        if self.history.carried:
+            return
+        groups = dict(self.holds(optimizer))
+        for name, parameter in reversed(self._first_parameters):
+            state = optimizer.state.get(parameter)
+            if state and name in groups and name not in self._remembered:
+                # A state that cannot be read explains no difference, so nothing passes by it.
+                with suppress(Unreadable), internals.outside_dispatch_modes():
+                    self._record_state(name, optimizer, groups[name], state)
+
+    def _record_state(
+        self,
+        name: str,
+        optimizer: torch.optim.Optimizer,
+        group: Mapping[str, Any],
+        state: Mapping[str, Any],
+    ) -> None:
+        adaptive = training.squared_gradients(optimizer, group, state)
+        linear = training.momentum(optimizer, group, state)
+        if adaptive is not None:
+            tensor, past = adaptive
+            squares, declared = read(tensor, copy=False, meshes=self._meshes)
+            sizes = (as_real(squares) / past.gathered).sqrt_()
+            if squares.is_complex():
+                sizes = torch.view_as_complex(sizes)
+            record = replace(self._keep(name, sizes, declared), training=past)
+            self.history.steps[0].records[Pass.EARLIER].append(record)
+            self._remembered.add(name)
+        elif linear is not None:
+            tensor, rate = linear
+            values, _ = read(tensor, copy=False, meshes=self._meshes)
+            self.history.strides[name] = rate * magnitude(as_real(values))
+            self._remembered.add(name)
+
     # Steps
 
     def _begin_step(self) -> None:
@@ -109,8 +162,8 @@ class Recorder:
 
     def _before_step(self, optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> None:
         held = {name for name, _ in self.holds(optimizer)}
-        if held and not self._has_optimizer:
-            self.history.trained |= _has_stepped(optimizer)
+        if held:
+            self.record_training(optimizer)
         has_closure = any(map(callable, [*args[1:], *kwargs.values()]))
         if not has_closure:  # which has yet to compute the gradients
             self._record_gradients(held)
@@ -215,6 +268,7 @@ class Recorder:
 
         for name, module in tree:
             self.history.compiled |= internals.is_compiled(module)
+            self.history.kinked |= sensitivity.has_kink(module)
             if id(module) in self._modules or id(module) in self._naming.shared:
                 continue
             if isinstance(module, torch.jit.ScriptModule):
@@ -309,21 +363,19 @@ class Recorder:
             before = None if earlier is None or earlier.slot is None else self.values[earlier.slot]
             if before is not None and before.dtype == values.dtype and torch.equal(before, values):
                 return earlier
-            self.values.append(values)
-            record = Record(name, len(self.values) - 1, tuple(values.shape), values.dtype, declared)
-            if not self._is_reference:
-                return record
-            real = as_real(values)
-            norm = float(torch.linalg.vector_norm(real))
-            some = real.flatten()[:: real.numel() // 61 + 1].contiguous()
-            return replace(
-                record,
-                norm=norm if math.isfinite(norm) else magnitude(real),
-                has_nan=math.isnan(norm),
-                sample=checksum(some),
-            )
+            return self._keep(name, values, declared)
 
-
-def _has_stepped(optimizer: torch.optim.Optimizer) -> bool:
-    """Adagrad has state from the start, with a count of 0."""
-    return any(float(state.get("step", 1)) for state in optimizer.state.values() if state)
+    def _keep(self, name: str, values: torch.Tensor, declared: Declared | None) -> Record:
+        self.values.append(values)
+        record = Record(name, len(self.values) - 1, tuple(values.shape), values.dtype, declared)
+        if not self._is_reference:
+            return record
+        real = as_real(values)
+        norm = float(torch.linalg.vector_norm(real))
+        some = real.flatten()[:: real.numel() // 61 + 1].contiguous()
+        return replace(
+            record,
+            norm=norm if math.isfinite(norm) else magnitude(real),
+            has_nan=math.isnan(norm),
+            sample=checksum(some),
+        )

@@ -12,10 +12,21 @@ from rankwise.numerics.values import Declared
 class Pass(Enum):
     """The parts of a step, in order. The values are the report's words."""
 
+    EARLIER = "the steps before the block"  # the size of their gradients, from optimisers' state
     START = "the start"
     FORWARD = "forward"
     BACKWARD = "backward"
     UPDATE = "update"
+
+
+@dataclass(frozen=True)
+class Training:
+    """The steps that an optimiser such as Adam gave a parameter before the block."""
+
+    steps: float
+    rate: float  # about the furthest that one step moves an element
+    eps: float
+    gathered: float = 1.0  # the total weight of the steps in its mean of squared gradients
 
 
 @dataclass(frozen=True)
@@ -33,6 +44,9 @@ class Record:
     has_nan: bool = False
     sample: int = 0  # a checksum of some elements, which with the norm tells ranks' values apart
     mask: float = math.inf  # an output's larger elements are masks, and not in `norm`
+
+    # Only of the steps before the block:
+    training: Training | None = None
 
     # Only an output's:
     path: str = ""  # within a nested output
@@ -76,7 +90,10 @@ class History:
     steps: list[Step] = field(default_factory=list)
     left_out: dict[str, str] = field(default_factory=dict)  # a reason for each name
     compiled: bool = False
+    kinked: bool = False  # it has a module such as ReLU, which shows even with no graph
     trained: bool = False  # it is known to have taken steps before the block
+    # For each parameter, the norm of the last of those steps, if SGD with momentum took it.
+    strides: dict[str, float] = field(default_factory=dict)
     # The error of each parameter as the last block ended, if the reference has not changed since.
     carried: dict[str, float] = field(default_factory=dict)
 

@@ -12,9 +12,15 @@ from rankwise.numerics.points import Point, Timeline
 from rankwise.numerics.records import Pass
 from rankwise.numerics.search import Findings, same_factor
 from rankwise.numerics.sensitivity import epsilon
-from rankwise.numerics.tolerance import rounding
+from rankwise.numerics.tolerance import MOST, rounding
 from rankwise.numerics.values import dtype_name
 from rankwise.verdict.text import MOST_VARIANTS, fold, name_ranks, paragraphs
+
+_LOCATE = "to find the step at which it began, take the earlier steps inside a block too"
+_EITHER_WAY = (
+    "to check those steps, take them inside a block too; to check only this block, first load the "
+    "model's state into the reference"
+)
 
 
 def describe_failure(findings: Findings, timeline: Timeline) -> str:
@@ -25,7 +31,11 @@ def describe_failure(findings: Findings, timeline: Timeline) -> str:
         held = _absence(point) or _holding(failure.difference, len(timeline.models), point.kind)
         facts = [held, _error(failure)]
     facts.append(_last_agreed(findings))
-    causes = [*_likely_causes(findings), *unequal_steps(timeline)]
+    causes = [
+        *_likely_causes(findings),
+        *_earlier_steps(findings, timeline),
+        *unequal_steps(timeline),
+    ]
     return paragraphs(
         f"the model first differs from the reference at {point}", _indent(facts), _indent(causes)
     )
@@ -197,7 +207,7 @@ def _error(failure: Differs) -> str:
     if allowance.dtype is None:
         basis = "by rtol"
     else:
-        reason = allowance.widened or ("the gradients' rounding" if allowance.slack else "")
+        reason = allowance.widened
         basis = f"for {dtype_name(allowance.dtype)}" + (f" and {reason}" if reason else "")
     if not failure.norm:
         return f"error {_number(error)} where the reference is 0, allowed {failure.allowed:.2g}"
@@ -225,9 +235,6 @@ def _likely_causes(findings: Findings) -> Iterator[str]:
     yield from _unreduced(findings)
     if point.kind is Pass.BACKWARD:
         yield from _spread_factor(findings)
-    near = found.error < failure.norm / 10
-    if point.kind is Pass.START and not explained and (near or found.alike):
-        yield "if the two were trained before this block, begin the block before their first step"
     if point.kind is Pass.UPDATE and _gradient_agreed(findings, point):
         yield "its gradient agreed, so look at the optimiser, and at what runs after its step"
     if point.kind is Pass.BACKWARD and not (found.total or found.missing or found.not_finite):
@@ -244,6 +251,47 @@ def _likely_causes(findings: Findings) -> Iterator[str]:
         and 0 < epsilon(dtype) < 1e-4
     ):
         yield "the error is small: if another kernel or a hidden cast explains it, pass rtol"
+
+
+def _earlier_steps(findings: Findings, timeline: Timeline) -> Iterator[str]:
+    """What is known of the steps before the block, if the difference may come from them."""
+    point, failure = findings.failures[0]
+    reference = timeline.references[0]
+    if isinstance(failure, Incomparable) or point.kind not in (Pass.EARLIER, Pass.START):
+        return
+    found = failure.difference
+    explained = found.factor is not None or found.total or found.missing or found.not_finite
+    may_be_rounding = not (explained or found.apart or found.reordered or found.factors)
+    seen = {each.name for each, _ in findings.agreed if each.kind is Pass.EARLIER}
+    remembered = any(each.name == point.name for each in timeline.points(0, Pass.EARLIER))
+
+    if point.kind is Pass.EARLIER:
+        yield "this is the size of its gradients in those steps, as the optimisers' state has it"
+        if may_be_rounding and found.error < MOST * failure.norm:
+            yield (
+                "a bug and rounding cannot be told apart here: rounding grows this large over many "
+                "steps, through ops such as ReLU, or if the steps were less precise than the block"
+            )
+            yield _EITHER_WAY
+        else:
+            yield _LOCATE
+    elif point.name in reference.carried:
+        yield "it agreed when the last block ended, and the reference has not changed since"
+    elif point.name in seen:
+        yield (
+            "its gradients agreed in the steps before the block, and their rounding does not "
+            "explain this: look at how it was loaded, and at the optimiser's settings"
+        )
+        yield _LOCATE
+    elif remembered:
+        yield "the optimisers' state shows that gradients differed in the steps before the block"
+        yield _LOCATE
+    elif may_be_rounding and (found.error < failure.norm / 10 or found.alike or found.layout.cut):
+        yield (
+            "if the two were trained before this block, a bug and rounding cannot be told apart "
+            "here: that takes the state of Adam, RMSprop or Adagrad, so keep both optimisers alive"
+        )
+        yield _EITHER_WAY
 
 
 def _unreduced(findings: Findings) -> Iterator[str]:

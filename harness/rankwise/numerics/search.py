@@ -66,8 +66,7 @@ class Search:
     ) -> None:
         self._timeline, self._exchange = timeline, exchange
         self._model, self._reference = model, reference
-        first = timeline.references[0]
-        self._tolerance = Tolerance(rtol, trained=first.trained, carried=first.carried)
+        self._tolerance = Tolerance(rtol, timeline.references[0])
         self._findings = Findings()
         self._places: dict[str, Places] = {}
         self._previous: dict[str, Point] = {}  # of each parameter
@@ -76,15 +75,18 @@ class Search:
         self._doubted: tuple[Point, Differs, int] | None = None
 
     def run(self) -> Findings:
+        self._search_start()
+        if self._findings.failures:
+            return self._findings
         passes = [Pass.FORWARD, Pass.BACKWARD, Pass.UPDATE]
-        for step, kind in [(0, Pass.START), *product(range(self._timeline.steps), passes)]:
+        for step, kind in product(range(self._timeline.steps), passes):
             if kind is Pass.FORWARD and self._tolerance.drift > MOST:
-                reason = "rounding has taken the parameters too far apart to tell a bug from it"
-                self._timeline.left_out[f"step {step + 1} and later"] = reason
+                self._timeline.left_out[f"step {step + 1} and later"] = (
+                    "rounding has taken the parameters too far apart to tell a bug from it. Take "
+                    "fewer steps, or first give the reference the model's state"
+                )
                 break
-            points = self._timeline.points(step, kind)
-            if points:
-                self._search_pass(points)
+            self._search_pass(self._timeline.points(step, kind))
             if kind is Pass.BACKWARD:
                 self._settle_loss()
             if self._findings.failures:
@@ -92,6 +94,28 @@ class Search:
         else:
             self._findings.errors = self._tolerance.errors
         return self._findings
+
+    def _search_start(self) -> None:
+        """The error of earlier gradients, if they agree, says how far off parameters may be."""
+        findings, timeline = self._findings, self._timeline
+        earlier = timeline.points(0, Pass.EARLIER)
+        if earlier or timeline.references[0].strides:
+            self._tolerance.look_back(timeline.points(0, Pass.FORWARD))
+        self._search_pass(earlier)
+        failures, agreed = findings.failures, len(findings.agreed)
+        findings.failures = []
+        if failures:
+            # One wrong parameter makes all gradients wrong, so it is the better thing to report.
+            self._tolerance.allow_any_steps(earlier)
+        self._search_pass(timeline.points(0, Pass.START))
+        if not failures or findings.failures:
+            return
+        # Equal parameters were copied from one to the other, unless Adam has hidden a factor.
+        _, first = failures[0]
+        scaled = isinstance(first, Differs) and first.difference.factor is not None
+        if scaled or any(self._tolerance.errors.values()):
+            findings.failures = failures
+            del findings.agreed[agreed:]
 
     def _settle_loss(self) -> None:
         """Ranks may weigh their losses outside the model. If they did, the gradients agree."""
@@ -105,6 +129,8 @@ class Search:
             del findings.agreed[agreed_before:]
 
     def _search_pass(self, points: Sequence[Point]) -> None:
+        if not points:
+            return
         while True:
             judged = self._judge_pass(points)
             failures = _failures(judged)
@@ -123,11 +149,6 @@ class Search:
         if isinstance(outcome, Agreed):
             self._findings.agreed.append((point, outcome))
             self._tolerance.learn(point, outcome.measure)
-            if self._tolerance.takes_on_trust(point, outcome.measure):
-                left_out[f"the start of {point.name}"] = (
-                    "it is off by more than rounding, after steps that no block measured, and "
-                    "that widens the tolerance. Take every step inside a block"
-                )
             if outcome.places is not None:
                 self._places[point.name] = outcome.places
             if point.kind in (Pass.START, Pass.UPDATE):

@@ -58,6 +58,15 @@ def count_kinks(outputs: Sequence[torch.Tensor]) -> int:
     return sum(node.name().startswith(_KINKS) for node in seen)
 
 
+def has_kink(module: nn.Module) -> bool:
+    """Whether one of torch's own modules makes such an op. Under `no_grad` there is no graph."""
+    if getattr(module, "activation", None) is nn.functional.relu:
+        return True
+    kind = type(module)
+    is_torchs = kind.__module__.startswith("torch.nn.")
+    return is_torchs and kind.__name__.lower().startswith(tuple(map(str.lower, _KINKS)))
+
+
 def _uses_tf32(module: nn.Module) -> bool:
     uses_cudnn = type(module).__name__.startswith("Conv") or isinstance(module, nn.RNNBase)
     backend = torch.backends.cudnn.conv if uses_cudnn else torch.backends.cuda.matmul  # type: ignore[attr-defined]

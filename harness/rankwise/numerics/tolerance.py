@@ -6,7 +6,7 @@ Every rank keeps the same `Tolerance`, and tells it of each point that agreed.
 import math
 import statistics
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 import torch
@@ -14,13 +14,15 @@ import torch
 from rankwise.numerics import names
 from rankwise.numerics.distance import finite, magnitude
 from rankwise.numerics.points import Point
-from rankwise.numerics.records import Pass, Rule, Step
+from rankwise.numerics.records import History, Pass, Rule, Step, Training
 from rankwise.numerics.sensitivity import epsilon, least_precise
 
 # Past this relative error, a value that is half of what it should be would pass.
 MOST = 0.4
 
-_AFTER_TRAINING = 0.05  # of parameters that took steps before the block, which were not measured
+# The most that the gradients before a block may be off, beyond their dtype's rounding. Rounding can
+# grow past this, but nothing shows then that it began as rounding.
+_MOST_UNSEEN = 0.01
 _EARLIER_STEPS = "earlier steps' rounding"
 _FEW = 16  # elements, which may all be small by chance, beside what they were computed from
 
@@ -47,7 +49,7 @@ class Measure:
     error: float
     norm: float
     flips: int = 0  # elements of an output whose sign is not the reference's
-    doubt: float = 0.0  # see `doubt`
+    doubt: float = 0.0  # see `doubt` and `doubt_after`
 
 
 @dataclass
@@ -94,12 +96,31 @@ def doubt(gradient: torch.Tensor, measure: Measure) -> float:
     )
 
 
+def doubt_after(
+    training: Training, sizes: torch.Tensor, measure: Measure, dtype: torch.dtype
+) -> float:
+    """How far rounding can have taken a parameter in steps that were not seen, over their rate.
+
+    `sizes` are the roots of its mean squared gradients, and `measure` has their error.
+    """
+    typical = max(measure.error, epsilon(dtype) * measure.norm / 2) / math.sqrt(sizes.numel())
+    # Each element's relative error. One that never had a gradient has none.
+    shares = finite((typical / (sizes + training.eps)).clamp_(max=1).mul_(sizes.sign()))
+    # Over many steps, errors partly cancel.
+    steady = 4 * min(training.steps, 5 * math.sqrt(training.steps)) * magnitude(shares)
+    # An element's first step is a full one, so the sign of a gradient near 0 decides it. This many
+    # are expected to go the wrong way. If that is far less than one, so is the worst one's error.
+    flips = float(shares.sum())
+    return steady + 2 * min(1000 * flips, 2 + 2 * math.sqrt(flips))
+
+
 class Tolerance:
     """Follows the dtypes that values have passed through, and the errors that were met so far."""
 
-    def __init__(self, rtol: float | None, *, trained: bool, carried: Mapping[str, float]) -> None:
-        self._rtol, self._trained, self._carried = rtol, trained, carried
-        self._start_rounding: dict[str, float] = {}  # of parameters whose past was not measured
+    def __init__(self, rtol: float | None, reference: History) -> None:
+        self._rtol, self._history = rtol, reference
+        self._earlier_precision, self._earlier_rounding = torch.float32, 0.0
+        self._explained: dict[str, float] = {}  # each parameter's error, by steps before the block
         self._past: dict[str, _Past] = defaultdict(_Past)
         self._hidden: dict[Pass, torch.dtype] = {}
         self._precision = torch.float64
@@ -122,11 +143,21 @@ class Tolerance:
         """The latest of each parameter."""
         return {name: past.error for name, past in self._past.items()}
 
-    def takes_on_trust(self, point: Point, measure: Measure) -> bool:
-        """Whether a point agreed only because steps before the block may explain its error."""
-        if point.kind is not Pass.START or self._rtol is not None:
-            return False
-        return measure.error > self._start_rounding.get(point.name, math.inf)
+    def look_back(self, outputs: Sequence[Point]) -> None:
+        """Take the steps before the block to have been as precise as these outputs are."""
+        seen = [record.precision for point in outputs for record in (*point.expected, *point.held)]
+        self._earlier_precision = least_precise([torch.float32, *seen])
+        self._earlier_rounding = 2 * rounding(self._earlier_precision, len(outputs))
+        for name, stride in self._history.strides.items():
+            self._explained[name] = 2 * self._earlier_rounding * stride
+
+    def allow_any_steps(self, earlier: Sequence[Point]) -> None:
+        """Let parameters be as far off as steps in opposite directions would take them."""
+        for point in earlier:
+            record = point.expected[0]
+            if record.training is not None:
+                path = record.training.rate * record.training.steps
+                self._explained[point.name] = 4 * path * math.sqrt(record.numel)
 
     def lower(self, kind: Pass, dtype: torch.dtype) -> bool:
         """Take note of a dtype that no hook saw. Say whether that changes anything."""
@@ -142,12 +173,18 @@ class Tolerance:
             found = self._for_gradients(points, step.kinks)
         elif points[0].kind is Pass.START:
             found = self._for_start(points)
+        elif points[0].kind is Pass.EARLIER:
+            found = self._for_earlier_gradients(points)
         else:
             found = [Allowance(storing(_stored_as(point)), _stored_as(point)) for point in points]
         if self._rtol is None:
             return found
-        # Integers stay exact: a tolerance for rounding says nothing of them.
-        return [Allowance(self._rtol, None, each.floor) if each.rtol else each for each in found]
+        chosen = []
+        for point, each in zip(points, found, strict=True):
+            slack = each.slack if point.name in self._explained else 0.0
+            # Integers stay exact: a tolerance for rounding says nothing of them.
+            chosen.append(Allowance(self._rtol, None, each.floor, slack) if each.rtol else each)
+        return chosen
 
     def after_update(
         self, allowance: Allowance, point: Point, rule: Rule, change: torch.Tensor
@@ -166,14 +203,16 @@ class Tolerance:
             slack += 2 * rule.rate * gradient_errors
         else:
             slack += 2 * max(rule.rate, float(change.abs().max())) * doubts
-        return replace(allowance, slack=slack)
+        return replace(allowance, slack=slack, widened="the gradients' rounding" if slack else "")
 
     def learn(self, point: Point, measure: Measure) -> None:
         if point.kind is Pass.FORWARD:
             self._outputs.append((sum(record.numel for record in point.expected), measure))
             return
-        past = self._past[point.name]
-        if point.kind is Pass.BACKWARD:
+        past, training = self._past[point.name], point.expected[0].training
+        if training is not None:
+            self._explained[point.name] = training.rate * measure.doubt
+        elif point.kind is Pass.BACKWARD:
             # Momentum carries each step's error into the later ones.
             past.gradient_errors += measure.error
             past.largest_gradient = max(past.largest_gradient, measure.norm)
@@ -181,7 +220,7 @@ class Tolerance:
             past.measured.add(point.step)
         else:
             past.error, past.norm = measure.error, measure.norm
-            if point.kind is Pass.START and self._trained:
+            if point.kind is Pass.START and self._history.trained:
                 past.inherited = measure.error
 
     def _for_outputs(self, points: Sequence[Point]) -> list[Allowance]:
@@ -211,8 +250,23 @@ class Tolerance:
         precision = self._precision = least_precise([self._precision, hidden, *seen])
         rtol = 2 * rounding(precision, len(self._outputs))
         drift, jumps = self.drift, self._jumps(kinks)
+        return [_allowance(precision, rtol, floor, drift, jumps) for floor in self._floors(points)]
 
-        # Some gradients are zero but for rounding, as that of a bias before a softmax is.
+    def _for_earlier_gradients(self, points: Sequence[Point]) -> list[Allowance]:
+        """The parameters' errors widen nothing here, or a bug would excuse itself by its effect."""
+        trainings = [point.expected[0].training for point in points]
+        steps = max(training.steps for training in trainings if training is not None)
+        rtol = self._earlier_rounding
+        drift, jumps = min(rtol * (math.sqrt(steps) - 1), _MOST_UNSEEN), 0.0
+        if self._history.kinked or any(step.kinks for step in self._history.steps):
+            drift, jumps = 0.0, _MOST_UNSEEN
+        return [
+            _allowance(self._earlier_precision, rtol, floor, drift, jumps)
+            for floor in self._floors(points)
+        ]
+
+    def _floors(self, points: Sequence[Point]) -> list[float]:
+        """Some gradients are zero but for rounding, as that of a bias before a softmax is."""
         typical = [_typical(point) for point in points]
         largest, middle = max(typical), statistics.median(typical)
         of_module = _typical_of_modules(points)
@@ -222,8 +276,7 @@ class Tolerance:
             numel = point.expected[0].numel
             floor = max(least * math.sqrt(numel), largest if numel < _FEW else 0.0)
             # Near a minimum a gradient shrinks, and the terms that cancel in it do not.
-            floor = max(floor, self._past[point.name].largest_gradient / 2)
-            found.append(_allowance(precision, rtol, floor, drift, jumps))
+            found.append(max(floor, self._past[point.name].largest_gradient / 2))
         return found
 
     def _jumps(self, kinks: int) -> float:
@@ -245,14 +298,13 @@ class Tolerance:
         for point in points:
             dtype = _stored_as(point)
             floor = of_module[names.owner_of(point.name)] * math.sqrt(point.expected[0].numel)
-            if not self._trained:
-                found.append(Allowance(storing(dtype), dtype))
-            elif point.name in self._carried:
-                slack = self._carried[point.name]
+            slack = self._history.carried.get(point.name, self._explained.get(point.name))
+            if self._history.trained and slack is not None:
                 found.append(Allowance(storing(dtype), dtype, floor, slack, _EARLIER_STEPS))
             else:
-                self._start_rounding[point.name] = storing(dtype) * floor
-                found.append(Allowance(_AFTER_TRAINING, dtype, floor, widened=_EARLIER_STEPS))
+                # Plain SGD leaves no state, and a bias that it took from 0 is a sum of gradients.
+                slack = min(storing(dtype), storing(torch.float32)) * floor
+                found.append(Allowance(storing(dtype), dtype, slack=slack))
         return found
 
 

@@ -33,7 +33,8 @@ class Plan:
     strided: bool = False  # ranks take every n-th row, as DistributedSampler gives them
     reentrant: bool | None = None
     frozen: tuple = ()
-    steps: int = 1
+    steps: int = 1  # with none, the block compares an evaluation
+    earlier_steps: int = 0  # before the block
     seed: int = 0
 
     @property
@@ -59,7 +60,8 @@ class Program:
         replicas, shards, tensor_ranks = plan.mesh
         self.copies = replicas * shards
         self.copy = dist.get_rank() // tensor_ranks
-        size = (plan.steps, self.copies * plan.rows * plan.micro_batches[0], plan.shape.length)
+        steps = plan.earlier_steps + max(plan.steps, 1)
+        size = (steps, self.copies * plan.rows * plan.micro_batches[0], plan.shape.length)
         self.batches = torch.randint(plan.shape.vocabulary, size).to(self.device)
 
         hybrid = plan.data in ("fsdp2", "shardwise mesh") and replicas > 1
@@ -97,10 +99,13 @@ class Program:
             return batch[self.copy :: self.copies]
         return batch.chunk(self.copies)[self.copy]
 
+    def autocast(self):
+        enabled = self.plan.precision == "autocast"
+        return torch.autocast(self.device.type, torch.bfloat16, enabled=enabled)
+
     def backward(self, model, rows, micro_batches):
-        autocast = self.plan.precision == "autocast"
         for tokens in rows.tensor_split(min(micro_batches, len(rows))):
-            with torch.autocast(self.device.type, torch.bfloat16, enabled=autocast):
+            with self.autocast():
                 loss = loss_of(model(tokens), tokens)
             (loss * len(tokens) / len(rows)).backward()
 
@@ -122,11 +127,24 @@ class Program:
                 self.average(parameter)
         self.update(self.model, optimizer)
 
+    def evaluate(self, batch):
+        with torch.no_grad(), self.autocast():
+            self.model(self.my_rows(batch))
+            self.reference(batch)
+
     def run(self, rtol=None):
         self.wrap()
         ours, theirs = self.make_optimizer(self.model), self.make_optimizer(self.reference)
-        with rankwise.compare(self.model, self.reference, rtol):
-            for batch in self.batches:
+
+        def train_both(batches):
+            for batch in batches:
                 self.train(batch, ours)
                 self.backward(self.reference, batch, self.plan.micro_batches[1])
                 self.update(self.reference, theirs)
+
+        train_both(self.batches[: self.plan.earlier_steps])
+        with rankwise.compare(self.model, self.reference, rtol):
+            if self.plan.steps:
+                train_both(self.batches[self.plan.earlier_steps :])
+            else:
+                self.evaluate(self.batches[-1])

@@ -71,16 +71,15 @@ def test_a_block_begins_where_the_last_one_ended():
         step()
 
 
-def test_an_error_from_steps_outside_a_block_is_warned_of():
+def test_steps_between_blocks_excuse_no_wrong_weight():
     model, reference, rows = twins()
     step = adam_steps(model, reference, rows)
     with rankwise.compare(model, reference):
         step()
     step()
     model[1].weight.detach().mul_(1.01)
-    with pytest.warns(UserWarning, match="1.weight.*steps that no block measured"):  # noqa: SIM117
-        with rankwise.compare(model, reference):
-            step()
+    with differs(model, reference, r"the start, 1.weight\n\n.*1\.010+ times"):
+        step()
 
 
 def test_equal_replicas_are_not_said_to_differ():

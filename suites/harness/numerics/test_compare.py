@@ -179,11 +179,9 @@ def test_training_may_begin_before_a_block_and_go_on_in_another():
 
     for _ in range(3):
         step()
-    with pytest.warns(UserWarning, match="steps that no block measured"):  # noqa: SIM117
+    for _ in range(2):
         with rankwise.compare(model, reference):
             step()
-    with rankwise.compare(model, reference):
-        step()
     with rankwise.compare(model, reference):
         step()
         with torch.no_grad():

@@ -39,6 +39,7 @@ def plans(draw, ranks):
         nested=draw(st.booleans()),
     )
     frozen = draw(st.sampled_from([(), ("norm",), ("blocks.0.", "bias")]))
+    earlier_steps = draw(st.sampled_from([0, 0, 1, 3]))
     return Plan(
         shape=shape,
         mesh=(replicas, ranks // tensor_ranks // replicas, tensor_ranks),
@@ -51,7 +52,8 @@ def plans(draw, ranks):
         strided=draw(st.booleans()),
         reentrant=draw(st.sampled_from([None, False, True])),
         frozen=frozen,
-        steps=draw(st.integers(1, 3)),
+        steps=draw(st.integers(0, 2) if earlier_steps else st.integers(1, 3)),
+        earlier_steps=earlier_steps,
         seed=draw(st.integers(0, 10_000)),
     )
 

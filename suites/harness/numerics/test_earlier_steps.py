@@ -1,0 +1,130 @@
+"""Steps before a `compare` block: their rounding passes, and their bugs do not."""
+
+import copy
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+
+import rankwise
+from suites.harness.numerics.test_compare import differs, mine
+from suites.harness.numerics.transformer import Attention, Shape
+
+pytestmark = [
+    pytest.mark.ranks(2, backend="threads"),
+    pytest.mark.filterwarnings("error:rankwise.compare"),
+]
+
+
+class Twins:
+    """The gradient of the keys' bias is nothing but rounding, and Adam takes steps along it."""
+
+    def __init__(self, optimizer=torch.optim.AdamW, dtype=torch.float32):
+        torch.manual_seed(0)
+        self.reference = Attention(Shape(heads=1)).to(dtype)
+        self.model = copy.deepcopy(self.reference)
+        self.rows = torch.randn(8, 5, 8, dtype=dtype)
+        self.optimizers = [optimizer(each.parameters()) for each in (self.model, self.reference)]
+
+    def reduce(self, parameter):
+        dist.all_reduce(parameter.grad)
+        parameter.grad /= 2
+
+    def train(self, steps=3, autocast=False):
+        for _ in range(steps):
+            with torch.autocast("cpu", enabled=autocast):
+                outputs = self.model(mine(self.rows)), self.reference(self.rows)
+            for output in outputs:
+                output.float().square().mean().backward()
+            for parameter in self.model.parameters():
+                self.reduce(parameter)
+            for optimizer in self.optimizers:
+                optimizer.step()
+                optimizer.zero_grad()
+
+    def evaluate(self):
+        with torch.no_grad():
+            self.model(mine(self.rows)), self.reference(self.rows)
+
+    def agree(self):
+        with rankwise.compare(self.model, self.reference):
+            self.evaluate()
+
+    def differ(self, place):
+        """In an evaluation, and in a step."""
+        for block in (self.evaluate, lambda: self.train(1)):
+            with differs(self.model, self.reference, place):
+                block()
+
+
+@pytest.mark.parametrize("optimizer", [torch.optim.AdamW, torch.optim.RMSprop, torch.optim.Adagrad])
+def test_their_rounding_passes(optimizer):
+    twins = Twins(optimizer)
+    twins.train()
+    assert not torch.allclose(twins.model.k.bias, twins.reference.k.bias)
+    twins.agree()
+    twins.train()
+    with rankwise.compare(twins.model, twins.reference):
+        twins.train(1)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_a_scaled_gradient_fails_though_adam_hides_it(dtype):
+    twins = Twins(dtype=dtype)
+    twins.reduce = lambda parameter: dist.all_reduce(parameter.grad)
+    twins.train()
+    twins.differ(r"the steps before the block, out.bias.grad\n\n.* times the reference \(the numb")
+
+
+@pytest.mark.parametrize("momentum", [0, 0.9])
+def test_a_scaled_gradient_fails_under_sgd(momentum):
+    twins = Twins(lambda parameters: torch.optim.SGD(parameters, lr=0.01, momentum=momentum))
+    twins.train()
+    twins.agree()
+    twins.model.v.weight.register_hook(lambda gradient: 1.1 * gradient)
+    twins.train(1)
+    twins.differ("the start, v.weight")
+
+
+def test_a_missing_all_reduce_fails():
+    twins = Twins()
+    reduce = twins.reduce
+    twins.reduce = lambda parameter: parameter is twins.model.v.weight or reduce(parameter)
+    twins.train()
+    twins.differ(r"the start, v.weight\n\n.*replica on rank 1 differs(.|\n)*gradients differed")
+
+
+def test_a_small_error_in_gradients_is_not_excused_by_the_drift_that_it_causes():
+    twins = Twins()
+    twins.model.v.weight.register_hook(lambda gradient: gradient + 0.003 * gradient.flip(0))
+    twins.train()
+    twins.differ("the steps before the block, v.weight.grad")
+
+
+def test_a_wrong_weight_fails_whenever_it_was_loaded():
+    twins = Twins()
+    twins.train()
+    twins.model.v.weight.detach()[0, 0] += 0.001
+    twins.differ(r"the start, v.weight(.|\n)*its gradients agreed")
+
+    twins = Twins()
+    nn.init.eye_(twins.model.v.weight)
+    twins.train()
+    twins.differ("the start, v.weight")
+
+
+def test_it_says_when_it_cannot_tell_and_its_advice_works():
+    twins = Twins()
+    twins.train(autocast=True)
+    with differs(twins.model, twins.reference, r"the steps before(.|\n)*cannot be told apart"):
+        twins.evaluate()
+    twins.reference.load_state_dict(twins.model.state_dict())
+    twins.agree()
+
+    twins = Twins()
+    twins.train()
+    twins.optimizers.append(twins.optimizers)  # garbage that is not yet collected counts as gone
+    twins.optimizers = []
+    with differs(twins.model, twins.reference, r"the start, k.bias(.|\n)*keep both optimisers"):
+        twins.evaluate()
