@@ -33,6 +33,12 @@ class Difference:
     between: bool = False  # it is one number, and some weighted mean of theirs
     reordered: bool = False  # they are the reference's values, in another order
 
+    @property
+    def has_pattern(self) -> bool:
+        """Whether it differs in a way that rounding never does."""
+        patterns = self.missing, self.apart, self.not_finite, self.factors, self.total
+        return self.factor is not None or self.reordered or any(patterns)
+
 
 def diagnose(fit: Fit, allowed: float) -> Difference:
     """`fit` is the plainest layout of the pieces, and it does not agree."""

@@ -10,9 +10,9 @@ from rankwise.numerics.layouts import Layout
 from rankwise.numerics.outcomes import Agreed, Differs, Incomparable
 from rankwise.numerics.points import Point, Timeline
 from rankwise.numerics.records import Pass
-from rankwise.numerics.search import Findings, same_factor
+from rankwise.numerics.search import Findings, could_be_rounding, same_factor
 from rankwise.numerics.sensitivity import epsilon
-from rankwise.numerics.tolerance import MOST, rounding
+from rankwise.numerics.tolerance import rounding
 from rankwise.numerics.values import dtype_name
 from rankwise.verdict.text import MOST_VARIANTS, fold, name_ranks, paragraphs
 
@@ -259,15 +259,14 @@ def _earlier_steps(findings: Findings, timeline: Timeline) -> Iterator[str]:
     reference = timeline.references[0]
     if isinstance(failure, Incomparable) or point.kind not in (Pass.EARLIER, Pass.START):
         return
-    found = failure.difference
-    explained = found.factor is not None or found.total or found.missing or found.not_finite
-    may_be_rounding = not (explained or found.apart or found.reordered or found.factors)
     seen = {each.name for each, _ in findings.agreed if each.kind is Pass.EARLIER}
-    remembered = any(each.name == point.name for each in timeline.points(0, Pass.EARLIER))
+    is_bias = len(point.expected[0].shape) < 2  # which may start at 0, and be all rounding
+    paired = {each.name for each in timeline.points(0, Pass.EARLIER)}
+    stepped = {record.name for record in reference.steps[0].records[Pass.EARLIER]}
 
     if point.kind is Pass.EARLIER:
         yield "this is the size of its gradients in those steps, as the optimisers' state has it"
-        if may_be_rounding and found.error < MOST * failure.norm:
+        if could_be_rounding(failure):
             yield (
                 "a bug and rounding cannot be told apart here: rounding grows this large over many "
                 "steps, through ops such as ReLU, or if the steps were less precise than the block"
@@ -283,10 +282,12 @@ def _earlier_steps(findings: Findings, timeline: Timeline) -> Iterator[str]:
             "explain this: look at how it was loaded, and at the optimiser's settings"
         )
         yield _LOCATE
-    elif remembered:
+    elif point.name in paired:
         yield "the optimisers' state shows that gradients differed in the steps before the block"
         yield _LOCATE
-    elif may_be_rounding and (found.error < failure.norm / 10 or found.alike or found.layout.cut):
+    elif paired and point.name in stepped:
+        yield "only the reference's optimiser has stepped it: is it frozen, or not in the model's?"
+    elif could_be_rounding(failure) or (is_bias and not failure.difference.has_pattern):
         yield (
             "if the two were trained before this block, a bug and rounding cannot be told apart "
             "here: that takes the state of Adam, RMSprop or Adagrad, so keep both optimisers alive"

@@ -110,11 +110,13 @@ class Search:
         self._search_pass(timeline.points(0, Pass.START))
         if not failures or findings.failures:
             return
+        # An error in one layer spreads to all others over the steps, but it is smaller there.
+        plain = [pair for pair in failures if not could_be_rounding(pair[1])]
+        point, first = (plain or failures)[0]
         # Equal parameters were copied from one to the other, unless Adam has hidden a factor.
-        _, first = failures[0]
         scaled = isinstance(first, Differs) and first.difference.factor is not None
         if scaled or any(self._tolerance.errors.values()):
-            findings.failures = failures
+            findings.failures = [(point, first)]
             del findings.agreed[agreed:]
 
     def _settle_loss(self) -> None:
@@ -270,11 +272,21 @@ def same_factor(first: Differs | Incomparable, other: Differs | Incomparable) ->
     return math.isclose(ours, theirs, rel_tol=max(first.allowance.rtol, 1e-3))
 
 
+def could_be_rounding(failure: Differs | Incomparable) -> bool:
+    """Whether steps that were not seen may have grown rounding into this difference."""
+    if isinstance(failure, Incomparable):
+        return False
+    size = max(failure.norm, failure.allowance.floor)
+    return not failure.difference.has_pattern and failure.difference.error < size * MOST / 2
+
+
 def _is_settled(failures: Sequence[tuple[Point, Differs | Incomparable]], coming: Point) -> bool:
     """Whether the points from `coming` on can add nothing to the report."""
     if not failures:
         return False
     first = failures[0][1]
+    if coming.kind is Pass.EARLIER and all(could_be_rounding(other) for _, other in failures):
+        return False
     # Clipping spreads one wrong gradient over all of them, as a factor.
     if coming.kind is Pass.BACKWARD and all(same_factor(first, other) for _, other in failures):
         return False

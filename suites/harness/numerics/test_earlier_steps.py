@@ -95,6 +95,20 @@ def test_a_missing_all_reduce_fails():
     twins.differ(r"the start, v.weight\n\n.*replica on rank 1 differs(.|\n)*gradients differed")
 
 
+def test_the_gradient_that_is_most_plainly_wrong_is_named():
+    twins = Twins()
+    twins.model.v.weight.register_hook(lambda gradient: gradient * torch.arange(8))
+    twins.train()
+    twins.differ("the steps before the block, v.weight.grad")
+
+
+def test_a_parameter_that_only_the_reference_trained_fails():
+    twins = Twins()
+    twins.optimizers[0] = torch.optim.AdamW(list(twins.model.parameters())[1:])
+    twins.train(1)
+    twins.differ(r"the start, q.weight(.|\n)*only the reference's optimiser has stepped it")
+
+
 def test_a_small_error_in_gradients_is_not_excused_by_the_drift_that_it_causes():
     twins = Twins()
     twins.model.v.weight.register_hook(lambda gradient: gradient + 0.003 * gradient.flip(0))
