@@ -1,10 +1,12 @@
 """What `rankwise.compare` adds to the two steps that it watches, and how that grows with depth."""
 
 import copy
+import gc
 import resource
 import statistics
 import tempfile
 import time
+import warnings
 from collections.abc import Iterator
 from contextlib import nullcontext
 from pathlib import Path
@@ -19,6 +21,7 @@ from benchmarks.params import BATCH, LENGTH, Transformer
 from benchmarks.table import Row, duration, interleave, show
 
 RANKS, ROUNDS = 2, 5
+RATE = 1e-5  # as in fine-tuning: at 1e-3, 40 layers with ReLU are chaotic
 LARGE = (384, 5, 1500)  # width, layers and vocabulary: 10M parameters
 SHALLOW, DEEP = (128, 4, 200), (128, 40, 200)
 
@@ -32,9 +35,9 @@ class Result(NamedTuple):
 
 
 class Twins:
-    """A distributed transformer and its reference."""
+    """A distributed transformer and its reference. Either all their steps are compared, or none."""
 
-    def __init__(self, shape: tuple[int, int, int], runtime: str) -> None:
+    def __init__(self, shape: tuple[int, int, int], runtime: str, *, compared: bool) -> None:
         from torch.distributed.device_mesh import init_device_mesh
         from torch.distributed.fsdp import fully_shard
 
@@ -48,20 +51,22 @@ class Twins:
             mesh = init_device_mesh("cpu", (RANKS,))
             for unit in [*self.model.blocks, self.model]:
                 fully_shard(unit, mesh=mesh)
-        # With no learning, the bare steps cannot let the twins drift apart between two blocks.
+        self.compared = compared
         self.sides = [
-            (model, torch.optim.AdamW(model.parameters(), lr=0), tokens)
+            (model, torch.optim.AdamW(model.parameters(), lr=RATE), tokens)
             for model, tokens in [
                 (self.model, self.tokens.chunk(RANKS)[dist.get_rank()]),
                 (self.reference, self.tokens),
             ]
         ]
+        for _ in range(2):  # the second has the optimisers' state
+            self.step()
 
-    def step(self, *, compared: bool) -> float:
+    def step(self) -> float:
         """Seconds for a step of each."""
         dist.barrier()
         start = time.perf_counter()
-        with rankwise.compare(self.model, self.reference) if compared else nullcontext():
+        with rankwise.compare(self.model, self.reference) if self.compared else nullcontext():
             for model, optimizer, tokens in self.sides:
                 model(tokens).backward()
                 optimizer.step()
@@ -77,15 +82,14 @@ def peak_bytes() -> int:
 def run_rank(rank: int, folder: Path, shape: tuple[int, int, int], runtime: str) -> None:
     torch.set_num_threads(1)
     dist.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=RANKS)
-    twins = Twins(shape, runtime)
-    for _ in range(2):  # the second has the optimisers' state
-        twins.step(compared=False)
-    before = peak_bytes()
-    twins.step(compared=True)
-    memory = peak_bytes() - before
-    times = interleave(
-        lambda: twins.step(compared=True), lambda: twins.step(compared=False), ROUNDS
-    )
+    warnings.filterwarnings("error", "rankwise.compare")  # what it left out would not be timed
+    Twins(shape, runtime, compared=False)
+    gc.collect()
+    bare_peak = peak_bytes()
+    compared = Twins(shape, runtime, compared=True)
+    memory = peak_bytes() - bare_peak
+    bare = Twins(shape, runtime, compared=False)
+    times = interleave(compared.step, bare.step, ROUNDS)
     if rank == 0:
         torch.save([*times, memory], folder / "result")
     dist.destroy_process_group()
@@ -106,13 +110,16 @@ def rows() -> Iterator[Row]:
 
 
 def main() -> None:
-    print("| Layers | Parameters | Time that `compare` adds | Memory that it adds to a rank |")
-    print("|---|---|---|---|", flush=True)
+    print(
+        "| Layers | Parameters | Bare steps | `compare` adds | Peak memory that it adds to a rank |"
+    )
+    print("|---|---|---|---|---|", flush=True)
     for shape in (SHALLOW, DEEP):
         result = measure(shape, "FSDP2")
         added = statistics.median(a - b for a, b in zip(result.compared, result.bare, strict=True))
         size = sum(parameter.numel() for parameter in Transformer(*shape).parameters())
-        cells = shape[1], f"{size / 1e6:.2g}M", duration(added), f"{result.memory / 1e6:.0f} MB"
+        times = duration(statistics.median(result.bare)), duration(added)
+        cells = shape[1], f"{size / 1e6:.2g}M", *times, f"{result.memory / 1e6:.0f} MB"
         print("| " + " | ".join(map(str, cells)) + " |", flush=True)
 
 

@@ -10,3 +10,14 @@ def on_the_gpu(request):
             yield
     else:
         yield
+
+
+@pytest.fixture
+def one_thread():
+    """As in a rank. Waking OpenMP for a few elements takes milliseconds on busy cores."""
+    import torch
+
+    before = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(before)

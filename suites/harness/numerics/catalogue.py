@@ -42,6 +42,10 @@ def last_block(program):
     return program.inner.blocks["1"]
 
 
+def leave_out_the_all_reduce(layer):
+    layer.forward = lambda x: F.linear(x, layer.weight, layer.bias)
+
+
 def gather_features(x, group):
     parts = [torch.empty_like(x) for _ in range(dist.get_world_size(group))]
     dist.all_gather(parts, x.detach().contiguous(), group=group)
@@ -63,8 +67,7 @@ def all_reduce_is_missing(program):
 
 @bug(BOTH, r"step 1, forward, blocks\.1\.down", "but for a term, such as a bias, that each rank")
 def all_reduce_is_missing_before_a_bias(program):
-    down = last_block(program).down
-    down.forward = lambda x: F.linear(x, down.weight, down.bias)
+    leave_out_the_all_reduce(last_block(program).down)
 
 
 @bug(
@@ -165,8 +168,7 @@ def a_fused_projection_is_cut_as_one(program):
     "whose sum would be the reference: an all-reduce is missing",
 )
 def all_reduce_is_missing_in_backward(program):
-    up = last_block(program).up
-    up.forward = lambda x: F.linear(x, up.weight, up.bias)
+    leave_out_the_all_reduce(last_block(program).up)
 
 
 @bug(

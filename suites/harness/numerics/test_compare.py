@@ -251,6 +251,7 @@ def test_a_loss_may_be_cast_outside_the_model():
         reference(rows).exp().mean().backward()
 
 
+@pytest.mark.ranks(2, backend="threads")
 def test_gradients_may_vanish_near_a_minimum():
     _, _, rows = twins()
     reference = nn.Linear(6, 1)

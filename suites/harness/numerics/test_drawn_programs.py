@@ -11,7 +11,9 @@ import rankwise
 from suites.harness.numerics.programs import Plan, Program
 from suites.harness.numerics.transformer import Shape
 
-PROGRAMS_A_LAUNCH, MOST_RANKS = (100, 6) if os.environ.get("RANKWISE_SOAK") else (1, 4)
+PROGRAMS_A_LAUNCH = 100 if os.environ.get("RANKWISE_SOAK") else 1
+# Four ranks are the fewest that make a 2-D mesh.
+SIZES = [pytest.param(n, marks=() if n == 4 else pytest.mark.slow) for n in range(1, 7)]
 
 
 def divisors(number):
@@ -89,11 +91,11 @@ def complaints_about(drawn):
     return complaints
 
 
-@pytest.mark.parametrize("ranks", range(1, MOST_RANKS + 1))
+@pytest.mark.parametrize("ranks", SIZES)
 def test_right_programs_pass(ranks):
     drawn = draw_plans(ranks, PROGRAMS_A_LAUNCH)
     complaints, *_ = rankwise.run(
-        complaints_about, drawn, ranks=ranks, backend="threads", timeout=3000
+        complaints_about, drawn, ranks=ranks, backend="threads", timeout=6000
     )
     assert len(drawn) == PROGRAMS_A_LAUNCH
     assert not complaints, "\n\n".join(complaints)

@@ -14,14 +14,7 @@ from rankwise.numerics.layouts import best_fit
 from rankwise.numerics.pairing import match
 from rankwise.numerics.pieces import Piece
 
-
-@pytest.fixture(autouse=True)
-def one_thread():
-    """As in a rank. On a busy machine, threads that wait for each other cost the most."""
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)
-    yield
-    torch.set_num_threads(threads)
+pytestmark = pytest.mark.usefixtures("one_thread")
 
 
 def normal(*shape, seed=0):
