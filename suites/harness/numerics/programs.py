@@ -128,6 +128,7 @@ class Program:
         self.update(self.model, optimizer)
 
     def evaluate(self, batch):
+        self.inner.reentrant = None  # torch warns of a checkpoint with no gradients
         with torch.no_grad(), self.autocast():
             self.model(self.my_rows(batch))
             self.reference(batch)
