@@ -235,7 +235,8 @@ def test_a_test_can_replace_the_default_group(rank, shared_tmp_path, meeting):
         assert not dist.is_initialized()
         path = f"{shared_tmp_path}/{attempt}"
         where = dist.FileStore(path, 2) if meeting == "store" else f"file://{path}"
-        dist.init_process_group("gloo", rank=1 - rank, world_size=2, **{meeting: where})
+        with rankwise.unchecked():
+            dist.init_process_group("gloo", rank=1 - rank, world_size=2, **{meeting: where})
         ranks = [None, None]
         dist.all_gather_object(ranks, rank, dist.new_group())
         assert (ranks, dist.get_rank()) == ([1, 0], 1 - rank)
