@@ -81,7 +81,8 @@ class Formation:
             raise ValueError(
                 f"Cannot be rank {rank} of {size}: this test has {self._size} thread ranks."
             )
-        key = request.group_id, size, tuple(request.global_ranks_in_group)
+        # `init_group` does not wait, so a rank may make its next world before others join this one.
+        key = request.group_id, size, tuple(request.global_ranks_in_group), self._in_init_group
         gathering = self._join(key, rank, size)
         timeout = internals.seconds(request.timeout)
         # Reused ranks skip init_group, so it must leave the schedule as it found it.
