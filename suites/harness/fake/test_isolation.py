@@ -261,11 +261,11 @@ def test_one_rank_at_a_time_can_profile(rank):
 
 
 @pytest.mark.ranks(2, backend=["threads", "gloo"], only=True)
-@pytest.mark.filterwarnings("ignore:This world gives a rank another number")
 def test_ranks_may_at_once_make_a_world_in_which_they_swap_numbers(rank, shared_tmp_path):
     dist.destroy_process_group()
     address = f"file://{shared_tmp_path}/store"
-    dist.init_process_group("gloo", init_method=address, rank=1 - rank, world_size=2)
     sender = torch.tensor(rank)
-    dist.broadcast(sender, src=0)
+    with rankwise.unchecked():
+        dist.init_process_group("gloo", init_method=address, rank=1 - rank, world_size=2)
+        dist.broadcast(sender, src=0)
     assert sender == 1
