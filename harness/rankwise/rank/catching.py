@@ -1,8 +1,27 @@
-"""Tells an exception that the code expected from one that was only passing through."""
+"""Reads from an exception's traceback where it began, and whether the code expected it."""
 
 import ast
+import dis
 import linecache
 import traceback
+from typing import NamedTuple
+
+
+class Beginning(NamedTuple):
+    """Where an exception began."""
+
+    file: str  # empty if it was never raised
+    by_raise: bool  # a `raise` statement made it, and not a failing operation or C++
+
+
+def beginning_of(error: BaseException) -> Beginning:
+    step = error.__traceback__
+    if step is None:
+        return Beginning("", by_raise=False)
+    while step.tb_next:
+        step = step.tb_next
+    code = step.tb_frame.f_code
+    return Beginning(code.co_filename, code.co_code[step.tb_lasti] == dis.opmap["RAISE_VARARGS"])
 
 
 def was_caught_by_name(first: BaseException, second: BaseException) -> bool:

@@ -1,6 +1,5 @@
 """Numbers one rank's points, and brings about the fault at the one that its attempt aims at."""
 
-import dis
 import errno
 import os
 import signal
@@ -9,7 +8,7 @@ from collections.abc import Callable, Iterator
 from time import sleep, time  # by name, as tests replace them in `time`
 
 from rankwise.rank import frames
-from rankwise.rank.catching import was_caught_by_name
+from rankwise.rank.catching import beginning_of, was_caught_by_name
 from rankwise.rank.frames import Origin
 from rankwise.rank.lost_peers import lost_a_peer
 from rankwise.rank.messages import Message
@@ -19,7 +18,6 @@ from rankwise.verdict.injected import Block, Cause, Fault, Injection, Raised, St
 _MARK = "injected by rankwise"
 # Unless a `raise` statement made it, one of these is a slip in the code, whatever went before.
 _SLIPS = (ArithmeticError, AttributeError, ImportError, LookupError, NameError, TypeError)
-_RAISE = dis.opmap["RAISE_VARARGS"]
 
 
 class Injector:
@@ -102,7 +100,7 @@ def cause_of(error: BaseException, left_block: bool) -> Cause:
         return Cause.BUG
     if any(map(_quotes_the_fault, related)):
         return Cause.INJECTED
-    deliberate = isinstance(error, SystemExit) or _has_raise_statement(error)
+    deliberate = isinstance(error, SystemExit) or beginning_of(error).by_raise
     return Cause.GAVE_UP if left_block and deliberate else Cause.OTHER
 
 
@@ -134,9 +132,9 @@ def _is_assertion(error: BaseException) -> bool:
 
 
 def _is_slip(error: BaseException) -> bool:
-    if not isinstance(error, _SLIPS) or _has_raise_statement(error):
+    file, by_raise = beginning_of(error)
+    if by_raise or not isinstance(error, _SLIPS):
         return False
-    file, _ = _innermost(error)
     return frames.origin(file) not in (Origin.TORCH, Origin.C10D, Origin.PYTHON)
 
 
@@ -147,18 +145,3 @@ def _hides_a_slip(error: BaseException) -> bool:
         return False
     in_a_handler = any(_quotes_the_fault(each) or lost_a_peer(each) for each in _related(hidden))
     return in_a_handler and not was_caught_by_name(hidden, error)
-
-
-def _has_raise_statement(error: BaseException) -> bool:
-    return _innermost(error)[1] == _RAISE
-
-
-def _innermost(error: BaseException) -> tuple[str, int | None]:
-    """The file and the opcode at which an exception began."""
-    step = error.__traceback__
-    if step is None:
-        return "", None
-    while step.tb_next:
-        step = step.tb_next
-    code = step.tb_frame.f_code
-    return code.co_filename, code.co_code[step.tb_lasti]

@@ -1,9 +1,9 @@
 """Tells an error that only says that another rank went away from a rank's own."""
 
-import dis
 import re
 from collections.abc import Iterator
 
+from rankwise.rank.catching import beginning_of
 from rankwise.rank.frames import Origin, origin
 
 # What gloo, NCCL and the store raise on one rank when another has died.
@@ -12,7 +12,6 @@ _LOST_PEER = re.compile(
     r"|remote process exited|Connection was likely closed|DistNetworkError",
     re.DOTALL,
 )
-_RAISE = dis.opmap["RAISE_VARARGS"]
 
 
 def lost_a_peer(error: BaseException | None) -> bool:
@@ -37,15 +36,12 @@ def _chain(error: BaseException | None) -> Iterator[BaseException]:
 
 
 def _comes_from_torch(error: BaseException) -> bool:
-    innermost = error.__traceback__
-    if innermost is None or not isinstance(error, RuntimeError):
+    file, by_raise = beginning_of(error)
+    if not (file and isinstance(error, RuntimeError)):
         return False
-    while innermost.tb_next:
-        innermost = innermost.tb_next
-    code = innermost.tb_frame.f_code
-    if origin(code.co_filename) in (Origin.C10D, Origin.TORCH, Origin.OURS):
+    if origin(file) in (Origin.C10D, Origin.TORCH, Origin.OURS):
         return True
     from torch.distributed import DistError  # the pytest process imports this module too
 
     # A store's methods are C++, so the innermost frame is their caller's.
-    return isinstance(error, DistError) and code.co_code[innermost.tb_lasti] != _RAISE
+    return isinstance(error, DistError) and not by_raise
