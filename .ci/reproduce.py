@@ -4,6 +4,8 @@ import os
 import re
 import sys
 
+from rankwise.backends import BACKENDS
+
 
 def arguments(environment):
     test = environment.get("REPRODUCE_TEST", "").strip()
@@ -16,9 +18,8 @@ def arguments(environment):
     if not ranks.isdecimal():
         sys.exit(f"REPRODUCE_RANKS={ranks!r} is not a rank count. Give one number, such as 4.")
     # An id that was copied from a report names the backend and the size that it failed at.
-    test = re.sub(
-        r"(?<=[\[-])(gloo|threads|nccl)-\d+ranks", lambda _: f"{backend}-{ranks}ranks", test
-    )
+    layout = rf"(?<=[\[-])({'|'.join(BACKENDS)})-\d+ranks"
+    test = re.sub(layout, lambda _: f"{backend}-{ranks}ranks", test)
     return [test, f"--ranks={ranks}", f"--rank-backend={backend}", f"--rank-seed={seed}"]
 
 

@@ -1,4 +1,4 @@
-"""The one way in which rankwise changes another library, so that `patch(` lists every change."""
+"""The one way in which rankwise replaces another library's attribute, so `patch(` lists them."""
 
 import inspect
 from dataclasses import dataclass

@@ -11,6 +11,7 @@ from pathlib import Path
 
 import pytest
 
+from rankwise.backends import BACKENDS
 from rankwise.plugin import options, virtual_gpus
 
 ROOT = Path(__file__).parents[2]
@@ -179,8 +180,9 @@ def reproduce(test, ranks):
     return arguments({"REPRODUCE_TEST": test, "REPRODUCE_RANKS": ranks})
 
 
-def test_reproduce_passes_a_test_on_as_one_argument_at_the_given_size():
-    assert reproduce("t.py::test[a b;$HOME-threads-4ranks]", "3")[:2] == [
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_reproduce_passes_a_test_on_as_one_argument_at_the_given_size(backend):
+    assert reproduce(f"t.py::test[a b;$HOME-{backend}-4ranks]", "3")[:2] == [
         "t.py::test[a b;$HOME-gloo-3ranks]",
         "--ranks=3",
     ]
