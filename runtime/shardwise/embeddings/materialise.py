@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from shardwise.embeddings.bags import EmbeddingBags
 from shardwise.embeddings.bands import draw_band
+from shardwise.embeddings.memory import empty_rows
 from shardwise.embeddings.plan import Shard
 from shardwise.embeddings.tables import Table
 
@@ -28,7 +29,7 @@ def draw_shard(
     Rows are drawn in small bands, each with its own seed. So the whole table never exists, and
     its values do not depend on the plan or the number of ranks.
     """
-    values = torch.empty(shard.shape, dtype=dtype, device=device)
+    values = empty_rows(shard.shape, dtype, device)
     if not shard.size:
         return values
     height = max(1, min(table.rows // _FEWEST_DRAWS, _MOST_ELEMENTS_A_DRAW // table.dim))

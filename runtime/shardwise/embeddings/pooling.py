@@ -40,6 +40,9 @@ class Bags:
         """Of a value for each id of the whole bags, those of this part's ids."""
         return whole if self.origin is None else whole.index_select(0, self.origin[1])
 
+    def bag_of_each_id(self) -> Tensor:
+        return torch.repeat_interleave(self.lengths, output_size=self.ids.numel())
+
     def positions(self) -> Tensor:
         """Each id's place in its original bag."""
         count = len(self.ids)
@@ -52,10 +55,9 @@ def split_rows(bags: Bags, block_size: int, blocks: int) -> list[Bags]:
     """For each block of rows, the part of every bag that falls in it. Ids keep their values."""
     samples = bags.lengths.numel()
     owners = bags.ids // block_size
-    places = _stable_order(owners, blocks)
-    cells = torch.repeat_interleave(bags.lengths, output_size=owners.numel())
-    lengths = cells.add_(owners, alpha=samples).bincount(minlength=blocks * samples)
-    lengths = lengths.view(blocks, samples)
+    places = stable_order(owners, blocks)
+    cells = bags.bag_of_each_id().add_(owners, alpha=samples)
+    lengths = cells.bincount(minlength=blocks * samples).view(blocks, samples)
     counts = lengths.sum(1).tolist()
 
     def by_block(tensor: Tensor) -> Sequence[Tensor]:
@@ -97,11 +99,12 @@ def finish(sums: Tensor, lengths: Tensor, pooling: str) -> Tensor:
     return (sums / lengths.clamp(min=1).to(sums.device, exact).unsqueeze(1)).to(sums.dtype)
 
 
-def _stable_order(owners: Tensor, blocks: int) -> Tensor:
+def stable_order(owners: Tensor, blocks: int) -> Tensor:
+    """The places that sort `owners`, which are from 0 to `blocks - 1`."""
     if not owners.is_cpu:
         return owners.argsort(stable=True)
     # numpy sorts narrow integers by radix, many times faster than torch does on the CPU.
-    narrow = owners.numpy().astype(np.min_scalar_type(blocks))
+    narrow = owners.numpy().astype(np.min_scalar_type(blocks - 1))
     return torch.from_numpy(narrow.argsort(kind="stable"))
 
 

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from shardwise import comm
 from shardwise.embeddings.bags import EmbeddingBags, check_unsharded
 from shardwise.embeddings.materialise import draw_seed, draw_shard, real_processors
+from shardwise.embeddings.memory import empty_rows
 from shardwise.embeddings.named import ByName
 from shardwise.embeddings.plan import Layout, lay_out
 from shardwise.embeddings.prefetch import table_parameter
@@ -71,7 +72,7 @@ def shard_embeddings(
 def _scatter(whole: Tensor, layout: Layout, group: dist.ProcessGroup | None) -> Tensor:
     """This rank's shard of rank 0's table. One travels at a time, as a GPU may not fit them all."""
     rank, wire = dist.get_rank(group), comm.transport_device(group)
-    mine = torch.empty(layout.shards[rank].shape, dtype=whole.dtype, device=wire)
+    mine = empty_rows(layout.shards[rank].shape, whole.dtype, wire)
     if rank == 0:
         mine.copy_(whole[layout.shards[0].index])
         for other, shard in enumerate(layout.shards[1:], start=1):
