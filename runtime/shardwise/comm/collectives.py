@@ -39,7 +39,7 @@ def all_gather(
             return _gather_padded(parts, sizes, group)
         if sum(sizes) * parts[0].element_size() >= _SEND_FROM_BYTES:
             return _gather_by_sends(parts, sizes, group)
-        return exchange(torch.cat(parts * len(sizes)), [sizes[rank]] * len(sizes), sizes, group)
+        return _exchange(torch.cat(parts * len(sizes)), [sizes[rank]] * len(sizes), sizes, group)
 
 
 def reduce_scatter(
@@ -57,7 +57,7 @@ def reduce_scatter(
         return _reduce_padded(flat, sizes, group, consume)
     if flat.nbytes >= _SEND_FROM_BYTES:
         return _reduce_by_sends(flat, sizes, group)
-    received = exchange(flat, sizes, [mine] * ranks, group)
+    received = _exchange(flat, sizes, [mine] * ranks, group)
     return Pending([], lambda: _sum_rows(received.wait().view(ranks, mine)))
 
 
@@ -79,7 +79,16 @@ def exchange(
     """Send the r-th piece of `flat` to rank r, and give what arrives, end to end in rank order."""
     _check_count(send_sizes, group)
     _check_count(receive_sizes, group)
-    flat = _flat(flat, sum(send_sizes))
+    return _exchange(_flat(flat, sum(send_sizes)), send_sizes, receive_sizes, group)
+
+
+def _exchange(
+    flat: torch.Tensor,
+    send_sizes: Sequence[int],
+    receive_sizes: Sequence[int],
+    group: dist.ProcessGroup | None,
+) -> Pending:
+    """`exchange`, for arguments that have been checked."""
     received = flat.new_empty(sum(receive_sizes))
     work = dist.all_to_all_single(
         received, flat, list(receive_sizes), list(send_sizes), group=group, async_op=True

@@ -37,13 +37,16 @@ def install() -> None:
 def _check(optimizer: Optimizer, args: object, kwargs: object) -> None:
     if torch.compiler.is_compiling():
         return
+    checked: _Checked = vars(optimizer).get(_ATTRIBUTE) or _Checked()
     for position, settings in enumerate(optimizer.param_groups):
         for parameter in settings["params"]:
+            if id(parameter) in checked.parameters:
+                continue
             layout = layout_of(parameter)
             if layout is None or layout.summoned or isinstance(parameter, ShardedTensor):
                 continue
-            checked: _Checked = vars(optimizer).setdefault(_ATTRIBUTE, _Checked())
-            if parameter.requires_grad and id(parameter) not in checked.parameters:
+            if parameter.requires_grad:
+                vars(optimizer)[_ATTRIBUTE] = checked
                 _check_element_wise(optimizer, position, layout, checked)
                 _check_state(optimizer, parameter, layout)
                 checked.parameters.add(id(parameter))

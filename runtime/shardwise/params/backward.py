@@ -20,7 +20,6 @@ import torch
 from shardwise.params.bucket import Bucket
 from shardwise.params.full import FullParams
 from shardwise.params.gradients import Gradients, Reducer, add
-from shardwise.params.rows import row_layout
 from shardwise.params.torch_private import after_backward, version
 
 
@@ -73,10 +72,7 @@ class Backward:
                 "The gradient of a sharded parameter cannot be differentiated. Use "
                 "create_graph=True only in torch.autograd.grad, with respect to activations."
             )
-        totals = [
-            self._total(index, gradient)
-            for index, gradient in zip(self.trainable, gradients, strict=True)
-        ]
+        totals = self._totals(gradients)
         self._end()
         if self.trainable:
             self._reduction = self._reducer.start(self.trainable, totals, self.sinks)
@@ -93,14 +89,16 @@ class Backward:
         # On the compute device, as autograd has a queue for each device and we need one order.
         return torch.empty(0, dtype=torch.float32, device=self.device)
 
-    def _total(self, index: int, gradient: torch.Tensor | None) -> torch.Tensor | None:
-        """Add what a reentrant checkpoint has left, and give a plain tensor."""
-        layout = row_layout(self.bucket.parameters[index])
-        first, second = (
-            None if term is None else layout.from_compute(term)
-            for term in (gradient, self._leaves[index].grad if self._leaves else None)
-        )
-        return add(first, second, self.device)
+    def _totals(self, gradients: Gradients) -> Gradients:
+        """Add what a reentrant checkpoint has left, and give plain tensors."""
+        layouts, totals = self.bucket.layouts(), []
+        for index, gradient in zip(self.trainable, gradients, strict=True):
+            total = None if gradient is None else layouts[index].from_compute(gradient)
+            left = self._leaves[index].grad if self._leaves else None
+            if left is not None:
+                total = add(total, layouts[index].from_compute(left), self.device)
+            totals.append(total)
+        return totals
 
     def _end(self) -> None:
         if self._leaves:

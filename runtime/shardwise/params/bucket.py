@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Sequence
+from typing import cast
 
 import torch
 from torch import nn
@@ -10,9 +11,10 @@ from shardwise import comm
 from shardwise.params.offload import Uploader
 from shardwise.params.options import Options
 from shardwise.params.packing import Packing
-from shardwise.params.rows import row_layout
+from shardwise.params.rows import RowLayout
 from shardwise.params.slots import Slot
 from shardwise.params.tags import Tag
+from shardwise.state import layouts_of
 
 
 class Bucket:
@@ -28,22 +30,27 @@ class Bucket:
         places = {parameter: index for index, parameter in enumerate(self.parameters)}
         self._slots = [(slot, places[slot.parameter]) for slot in slots]
         self.tag = Tag(options.seed, owner)
-        self.packing = Packing([row_layout(parameter) for parameter in self.parameters], self.tag)
+        self.packing = Packing(self.layouts(), self.tag)
         self.uploader: Uploader | None = None
 
     @property
     def compute_dtype(self) -> torch.dtype:
         return self.options.param_dtype or self.parameters[0].dtype
 
+    def layouts(self) -> list[RowLayout]:
+        """Read anew each time, as a summon and tensor parallelism around a unit replace them."""
+        return cast(list[RowLayout], layouts_of(self.parameters))
+
     def trainable(self) -> tuple[int, ...]:
         return tuple(i for i, parameter in enumerate(self.parameters) if parameter.requires_grad)
 
     def summoned(self) -> bool:
-        return any(row_layout(parameter).summoned for parameter in self.parameters)
+        return any(layout.summoned for layout in self.layouts())
 
     def rows(self) -> list[torch.Tensor]:
         """This rank's rows of each parameter, as plain tensors."""
-        rows = [row_layout(parameter).rows(parameter) for parameter in self.parameters]
+        pairs = zip(self.layouts(), self.parameters, strict=True)
+        rows = [layout.rows(parameter) for layout, parameter in pairs]
         if self.options.grid is not None:
             for device in {shard.device for shard in rows} - {self.options.resting_device}:
                 _refuse_device(device, self.options.device)
@@ -51,8 +58,8 @@ class Bucket:
 
     def for_compute(self, gathered: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         """What the modules are to see, given the gathered parameters."""
-        pairs = zip(self.parameters, gathered, strict=True)
-        return [row_layout(parameter).for_compute(tensor) for parameter, tensor in pairs]
+        pairs = zip(self.layouts(), gathered, strict=True)
+        return [layout.for_compute(tensor) for layout, tensor in pairs]
 
     def gather(self, shards: Sequence[torch.Tensor], dtype: torch.dtype) -> comm.Pending:
         """Start to gather `rows`, or tensors shaped like them, on the compute device."""

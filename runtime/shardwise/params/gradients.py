@@ -8,9 +8,7 @@ from shardwise.params import deferred, tags
 from shardwise.params.bucket import Bucket
 from shardwise.params.offload import to_rest
 from shardwise.params.packing import Packing
-from shardwise.params.rows import row_layout
 from shardwise.params.torch_private import after_backward, will_accumulate
-from shardwise.tensor import pieces
 
 Gradients = Sequence[torch.Tensor | None]
 
@@ -84,8 +82,8 @@ class Reducer:
 
     def _reduce(self, indices: tuple[int, ...], gradients: Gradients) -> Callable[[], Gradients]:
         options = self._bucket.options
-        parameters = [self._bucket.parameters[index] for index in indices]
-        layouts = [row_layout(parameter) for parameter in parameters]
+        every_layout = self._bucket.layouts()
+        layouts = [every_layout[index] for index in indices]
         if indices not in self._packings:
             self._packings[indices] = Packing(layouts, self._bucket.tag)
         packing = self._packings[indices]
@@ -103,16 +101,14 @@ class Reducer:
         def finish() -> Gradients:
             reduced = options.replicas.sum_(pending.wait())
             self._bucket.tag.check(reduced[-tags.LENGTH :])
-            reduced = twins.sum_(reduced).to(parameters[0].dtype)
+            reduced = twins.sum_(reduced).to(self._bucket.parameters[indices[0]].dtype)
             reduced = to_rest(reduced if divide_first else reduced.div_(ranks), options)
-            shards, flags = packing.split_gradients(reduced)
+            shards = packing.gradient_shards(reduced)
             # Reading the flags makes the host wait for the device, so only a rank in doubt does.
-            used = [True] * len(shards) if had_all else (flags != 0).tolist()
+            used = [True] * len(shards) if had_all else packing.used_anywhere(reduced)
             return [
-                layout.at_rest(shard.view_as(pieces.piece_of(parameter))) if anywhere else None
-                for shard, parameter, layout, anywhere in zip(
-                    shards, parameters, layouts, used, strict=True
-                )
+                layout.at_rest(shard) if anywhere else None
+                for shard, layout, anywhere in zip(shards, layouts, used, strict=True)
             ]
 
         return finish

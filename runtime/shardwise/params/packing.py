@@ -8,14 +8,17 @@ import math
 from collections.abc import Sequence
 
 import torch
-import torch.distributed as dist
 
 from shardwise import comm
 from shardwise.params import tags
 from shardwise.params.rows import RowLayout
+from shardwise.tensor.spec import contiguous_stride
 
 # In elements. Matrix kernels are slower on operands that are not aligned.
 _ALIGNMENT = 16
+
+# A tensor's shape, strides and offset within a flat one.
+_Place = tuple[tuple[int, ...], tuple[int, ...], int]
 
 
 class Packing:
@@ -35,18 +38,14 @@ class Packing:
             [box.numel if (box := layout.boxes[rank]) else 0 for layout in layouts]
             for rank in ranks
         ]
-        self._mine = counts[dist.get_rank(self._group) if self._sharded else 0]
         self._sizes = [sum(theirs) + tags.LENGTH for theirs in counts]
         self._shards_and_tags = [count for theirs in counts for count in (sum(theirs), tags.LENGTH)]
         self._wire = [count for theirs in counts for count in (*theirs, tags.LENGTH)]
         self._cuts = list(zip(*(counts[rank] for rank in self._in_order), strict=True))
         self._gaps = [-numel % _ALIGNMENT for numel in numels[:-1]] + [0]
-        self._places = []
-        self.numel = 0
-        for shape, numel, gap in zip(self._shapes, numels, self._gaps, strict=True):
-            strides = torch.empty(shape, device="meta").stride()
-            self._places.append((shape, strides, self.numel))
-            self.numel += numel + gap
+        self.numel = sum(numels) + sum(self._gaps)
+        self._whole_places = _end_to_end(self._shapes, self._gaps)
+        self._my_places = _end_to_end([layout.my_shape for layout in layouts], [0] * len(layouts))
 
     def gather(self, shards: Sequence[torch.Tensor], dtype: torch.dtype) -> comm.Pending:
         """Start to gather. The result is for `check` and `unpack`."""
@@ -74,7 +73,7 @@ class Packing:
 
     def views(self, buffer: torch.Tensor) -> list[torch.Tensor]:
         """Each whole parameter in `buffer`."""
-        return [buffer.as_strided(*place) for place in self._places]
+        return [buffer.as_strided(*place) for place in self._whole_places]
 
     def pack_gradients(
         self, gradients: Sequence[torch.Tensor | None], dtype: torch.dtype, device: torch.device
@@ -96,13 +95,30 @@ class Packing:
         return torch.cat(pieces).to(dtype)
 
     def reduce(self, packed: torch.Tensor) -> comm.Pending:
-        """Start to sum over the ranks, using `packed` up. The result is for `split_gradients`."""
+        """Start to sum over the ranks, using `packed` up. The result is for `gradient_shards`."""
         if not self._sharded:
             return comm.all_reduce(packed, self._group, consume=True)
         sizes = [size + len(self._shapes) for size in self._sizes]
         return comm.reduce_scatter(packed, sizes, self._group, consume=True)
 
-    def split_gradients(self, reduced: torch.Tensor) -> tuple[list[torch.Tensor], torch.Tensor]:
-        """This rank's flat shard of each gradient, and flags that are 0 where no rank had one."""
-        *shards, flags, _ = reduced.split_with_sizes([*self._mine, len(self._mine), tags.LENGTH])
-        return shards, flags
+    def gradient_shards(self, reduced: torch.Tensor) -> list[torch.Tensor]:
+        """This rank's rows of each gradient."""
+        start = reduced.storage_offset()
+        return [
+            reduced.as_strided(shape, strides, start + offset)
+            for shape, strides, offset in self._my_places
+        ]
+
+    def used_anywhere(self, reduced: torch.Tensor) -> list[bool]:
+        """For each parameter, whether any rank had a gradient."""
+        flags = reduced[-len(self._shapes) - tags.LENGTH : -tags.LENGTH]
+        return (flags != 0).tolist()
+
+
+def _end_to_end(shapes: Sequence[tuple[int, ...]], gaps: Sequence[int]) -> list[_Place]:
+    """Where contiguous tensors lie, if each is followed by its gap."""
+    places, offset = [], 0
+    for shape, gap in zip(shapes, gaps, strict=True):
+        places.append((shape, contiguous_stride(shape), offset))
+        offset += math.prod(shape) + gap
+    return places

@@ -37,6 +37,11 @@ class RowLayout(Layout):
         return self.options.device
 
     @property
+    def my_shape(self) -> tuple[int, ...]:
+        """That of this rank's rows."""
+        return tuple(self.cut(torch.empty(self.shape, device="meta")).shape)
+
+    @property
     def is_parallel(self) -> bool:
         """Whether forward sees a `ShardedTensor`."""
         return False

@@ -134,7 +134,7 @@ def _wholes(
 ) -> list[torch.Tensor]:
     gathered = bucket.gather(shards, shards[0].dtype).wait()
     bucket.packing.check(gathered)
-    layouts = [row_layout(parameter) for parameter in bucket.parameters]
+    layouts = bucket.layouts()
     if device is None and not any(layout.is_parallel for layout in layouts):
         return []
     buffer = gathered.new_empty(bucket.packing.numel)

@@ -5,7 +5,7 @@ from shardwise.state.entries import team_of
 from shardwise.state.full import full_state_dict, load_full_state_dict
 from shardwise.state.gpu import compute_device, on_the_modules_gpu
 from shardwise.state.hooks import watch_state_dict
-from shardwise.state.layout import Box, Layout, layout_of, set_layout
+from shardwise.state.layout import Box, Layout, layout_of, layouts_of, set_layout
 from shardwise.state.loading import load
 from shardwise.state.saving import save
 
@@ -15,6 +15,7 @@ __all__ = [
     "compute_device",
     "full_state_dict",
     "layout_of",
+    "layouts_of",
     "load",
     "load_full_state_dict",
     "load_sharded_state_dict",

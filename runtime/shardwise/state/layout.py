@@ -15,7 +15,8 @@ unless it is a `ShardedTensor`, which describes itself.
 
 import functools
 import math
-from collections.abc import Sequence
+import operator
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -128,3 +129,8 @@ def layout_of(parameter: torch.Tensor) -> Layout | None:
     """The parameter's layout, or None if nothing has sharded it."""
     layout: Layout | None = getattr(parameter, _ATTRIBUTE, None)
     return layout
+
+
+def layouts_of(parameters: Iterable[torch.Tensor]) -> list[Layout]:
+    """The layouts of parameters that all have one. It makes no Python call for each."""
+    return list(map(operator.attrgetter(_ATTRIBUTE), parameters))
