@@ -7,7 +7,7 @@ in configs/torchrec.txt.
 
 import time
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 import torch
@@ -39,13 +39,39 @@ class Size:
         )
 
 
-SIZES = (Size(8, 100_000, 64, 512, 20, 4, 1.0), Size(2, 100, 8, 4, 2, 40, 0.5))
+LARGE, TINY = Size(8, 100_000, 64, 512, 20, 4, 1.0), Size(2, 100, 8, 4, 2, 40, 0.5)
 
 
 def four_empty_collectives(_: object) -> None:
     """The floor: sizes, ids, sums and gradients each need an all-to-all."""
     for _ in range(4):
         dist.all_to_all_single(torch.empty(2), torch.ones(2))
+
+
+def kernels_alone(
+    model: torch.nn.Module, optimiser: torch.optim.Optimizer, bags: int
+) -> Callable[[object], None]:
+    """The floor of a large step: nothing is checked, routed or sorted, and nothing is sent.
+
+    What remains is to look up each shard's ids, write its gradient, and add that. The model must
+    have a gradient, whose ids are used.
+    """
+    work = []
+    for shard in filter(torch.numel, model.parameters()):
+        ids = shard.grad._indices()[0]
+        starts = torch.arange(bags) * len(ids) // bags
+        sources = torch.arange(len(ids)) * bags // len(ids)
+        work.append((shard, ids, starts, torch.randn(bags, shard.shape[1]), sources))
+
+    @torch.no_grad()
+    def step(batch: object) -> None:
+        four_empty_collectives(batch)
+        for shard, ids, starts, rows, sources in work:
+            torch.nn.functional.embedding_bag(ids, shard.detach(), starts, mode="sum")
+            torch.index_select(rows, 0, sources, out=shard.grad._values())
+        optimiser.step()
+
+    return step
 
 
 def measure(size: Size, sharding: str) -> list[Row]:
@@ -90,7 +116,12 @@ def measure(size: Size, sharding: str) -> list[Row]:
     assert_close(ours(batches[0]), expected, rtol=1e-4, atol=1e-3)
     work = f"Embedding step, {sharding.replace('_', '-')}, {size}"
     found = [Row(work, "TorchRec", size.target, *times)]
-    if (size, sharding) == (SIZES[-1], SHARDINGS[-1]):
+    if size == LARGE:
+        torch.cat(list(ours(batches[0]).values()), dim=1).backward(direction)
+        floor = kernels_alone(ours, optimiser, size.samples * dist.get_world_size())
+        times = interleave(lambda: timed(floor), lambda: timed(their_step), ROUNDS)
+        found.append(Row("Its floor: torch's kernels, empty all-to-alls", "TorchRec", None, *times))
+    elif sharding == SHARDINGS[-1]:
         times = interleave(lambda: timed(four_empty_collectives), lambda: timed(their_step), ROUNDS)
         found.append(Row("Its floor: four empty all-to-alls", "TorchRec", None, *times))
     return found
@@ -98,7 +129,7 @@ def measure(size: Size, sharding: str) -> list[Row]:
 
 def measure_all() -> list[Row]:
     warnings.filterwarnings("ignore", ".* is deprecated", FutureWarning)  # TorchRec's collectives
-    return [row for size in SIZES for how in SHARDINGS for row in measure(size, how)]
+    return [row for size in (LARGE, TINY) for how in SHARDINGS for row in measure(size, how)]
 
 
 def rows() -> Iterator[Row]:
