@@ -203,5 +203,6 @@ def _check_numel(numel: int, expected: int) -> None:
 
 
 def _check_count(sizes: Sequence[int], group: dist.ProcessGroup | None) -> None:
-    if len(sizes) != (ranks := dist.get_world_size(group)):
+    ranks = dist.get_world_size(group)
+    if len(sizes) != ranks:
         raise ValueError(f"Got {len(sizes)} sizes for a group of {ranks}. Pass one for each rank.")

@@ -16,6 +16,7 @@ from torch.autograd.function import once_differentiable
 from shardwise.embeddings.gradients import id_weight_gradient, table_gradient
 from shardwise.embeddings.pooling import Bags, join, weighted_sums
 from shardwise.embeddings.routes import Lane, Manifest, Routes, Weighting
+from shardwise.tensor.function import Function
 from shardwise.tensor.pieces import whole_of
 
 # Labels of pieces that travel beside the features', whose names have no dot.
@@ -38,11 +39,13 @@ def look_up(
         # Another rank's weights need this rank's backward, even if all is frozen here.
         upstream = [*upstream, torch.empty(0, device=shards[0].device, requires_grad=True)]
     id_weights = [shares[lane].weights for lane in step.lanes(routes.outbound, Weighting.LEARNED)]
-    sums = _Lookup.apply(step, *shards, *id_weights, *upstream)  # type: ignore[no-untyped-call]
+    sums = _Lookup.apply(step, *shards, *id_weights, *upstream)
     return dict(zip(routes.features, sums, strict=True))
 
 
-class _Lookup(torch.autograd.Function):
+class _Lookup(Function):
+    """The node that runs a `_Step`."""
+
     @staticmethod
     def forward(ctx: Any, step: "_Step", *inputs: Tensor) -> tuple[Tensor, ...]:
         shards = inputs[: len(step.routes.layouts)]

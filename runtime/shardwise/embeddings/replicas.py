@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from shardwise import comm
+from shardwise.tensor.function import Function
 
 
 def with_mean_gradients(
@@ -18,10 +19,12 @@ def with_mean_gradients(
     """Stand-ins for `parameters`, whose gradients reach them averaged, in one all-reduce."""
     if not parameters:
         return ()
-    return tuple(_MeanGradients.apply(group, *parameters))  # type: ignore[no-untyped-call]
+    return tuple(_MeanGradients.apply(group, *parameters))
 
 
-class _MeanGradients(torch.autograd.Function):
+class _MeanGradients(Function):
+    """The identity, whose backward averages over the ranks."""
+
     @staticmethod
     def forward(ctx: Any, group: dist.ProcessGroup | None, *parameters: Tensor) -> Any:
         ctx.group, ctx.parameters = group, parameters

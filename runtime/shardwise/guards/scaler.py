@@ -42,12 +42,12 @@ def _has_offloaded(optimizer: Optimizer) -> bool:
 
 
 def _share(found: dict[torch.device, torch.Tensor], optimizer: Optimizer) -> None:
-    groups = {
-        layout.group: parameter
-        for settings in optimizer.param_groups
-        for parameter in settings["params"]
-        if not isinstance(parameter, ShardedTensor) and (layout := layout_of(parameter))
-    }
+    groups = {}
+    for settings in optimizer.param_groups:
+        for parameter in settings["params"]:
+            layout = layout_of(parameter)
+            if layout is not None and not isinstance(parameter, ShardedTensor):
+                groups[layout.group] = parameter
     for group, parameter in groups.items():
         team = comm.Team.of(group)
         with comm.on_gpu([compute_device(parameter)]):

@@ -13,7 +13,7 @@ The token makes a rank reach `Gather` even if it used none of the parameters.
 """
 
 from collections.abc import Callable
-from typing import Any, ClassVar
+from typing import Any
 
 import torch
 
@@ -21,6 +21,7 @@ from shardwise.params.bucket import Bucket
 from shardwise.params.full import FullParams
 from shardwise.params.gradients import Gradients, Reducer, add
 from shardwise.params.torch_private import after_backward, version
+from shardwise.tensor.function import Function
 
 
 class Backward:
@@ -132,11 +133,9 @@ class _Finally:
     __del__ = __call__
 
 
-class Node(torch.autograd.Function):
-    apply: ClassVar[Callable[..., Any]]  # torch leaves it untyped
+class Collect(Function):
+    """In backward, waits for the reduction and hands the shards their gradients."""
 
-
-class Collect(Node):
     @staticmethod
     def forward(ctx: Any, state: Backward, *shards: torch.Tensor) -> torch.Tensor:
         ctx.state = state
@@ -147,7 +146,9 @@ class Collect(Node):
         return None, *ctx.state.collect()
 
 
-class Gather(Node):
+class Gather(Function):
+    """In backward, frees the whole parameters and starts to reduce their gradients."""
+
     @staticmethod
     def forward(
         ctx: Any, state: Backward, token: torch.Tensor, trainable: list[torch.Tensor]
@@ -162,7 +163,9 @@ class Gather(Node):
         return None, ctx.state.token(), None
 
 
-class Output(Node):
+class Output(Function):
+    """In backward, restores the whole parameters before the module's own ops need them."""
+
     @staticmethod
     def forward(
         ctx: Any, state: Backward, token: torch.Tensor, output: torch.Tensor

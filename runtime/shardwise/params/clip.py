@@ -19,7 +19,8 @@ def clip_grad_norm_(module: nn.Module, max_norm: float) -> torch.Tensor:
     """
     team = team_of(module)
     with team.all_or_none():
-        if not (max_norm := float(max_norm)) >= 0:
+        max_norm = float(max_norm)
+        if not max_norm >= 0:
             raise ValueError(f"max_norm={max_norm} is not a norm. Pass a number from 0 up.")
     for reducer in reducers(module):
         reducer.settle()
@@ -35,7 +36,8 @@ def clip_grad_norm_(module: nn.Module, max_norm: float) -> torch.Tensor:
 
     grads = [parameter.grad for parameter in module.parameters() if parameter.grad is not None]
     # The small term is that of torch.nn.utils.clip_grad_norm_. A NaN spreads, as it does there.
-    if not (scale := max_norm / (total + 1e-6)) >= 1:
+    scale = max_norm / (total + 1e-6)
+    if not scale >= 1:
         for grad in grads:
             grad.mul_(scale)
     dtypes = (parameter.dtype.to_real() for parameter in module.parameters())

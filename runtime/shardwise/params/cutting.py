@@ -40,10 +40,11 @@ def join_tensor_parallelism(module: nn.Module, options: Options, beside: Grid) -
     Ops on all of a model's parameters, such as the norm of its gradients, need them on one mesh.
     """
     team, device = comm.Team(beside.axes), options.device
+    layouts = {parameter: layout_of(parameter) for parameter in module.parameters()}
     strays = {
         parameter: layout
-        for parameter in module.parameters()
-        if isinstance(layout := layout_of(parameter), MeshLayout)
+        for parameter, layout in layouts.items()
+        if isinstance(layout, MeshLayout)
         and layout.beside is None
         and layout.options.ranks == options.ranks
     }

@@ -100,7 +100,8 @@ def keep(parameter: nn.Parameter, gradient: torch.Tensor) -> None:
 
 def take(parameter: nn.Parameter) -> torch.Tensor | None:
     """Remove and return what is kept for the parameter, whose `.grad` is then plain again."""
-    if not isinstance(grad := parameter.grad, IncompleteGrad):
+    grad = parameter.grad
+    if not isinstance(grad, IncompleteGrad):
         return None
     parameter.grad = grad.plain()
     return grad.kept.pop() if grad.kept else None

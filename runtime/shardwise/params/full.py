@@ -54,7 +54,8 @@ class _Gathered:
 
     def tensors(self) -> list[torch.Tensor]:
         self.prefetch()
-        if (gathered := self._arrive()) is not None:
+        gathered = self._arrive()
+        if gathered is not None:
             packing = self._bucket.packing
             if self._buffer is None:
                 self._allocate(gathered.new_empty(packing.numel))

@@ -42,7 +42,8 @@ def _replace(
 ) -> Any:
     result = value
     for key, old in items.items():
-        if (new := map_leaves(function, old)) is not old:
+        new = map_leaves(function, old)
+        if new is not old:
             result = copy.copy(value) if result is value else result
             assign(result, key, new)
     return result

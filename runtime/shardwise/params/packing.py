@@ -34,10 +34,8 @@ class Packing:
         self._positions = layouts[0].options.axis.positions if self._sharded else (0,)
         ranks = range(len(self._positions))
         self._in_order = sorted(ranks, key=self._positions.__getitem__)  # of their rows
-        counts = [
-            [box.numel if (box := layout.boxes[rank]) else 0 for layout in layouts]
-            for rank in ranks
-        ]
+        boxes = [[layout.boxes[rank] for layout in layouts] for rank in ranks]
+        counts = [[0 if box is None else box.numel for box in theirs] for theirs in boxes]
         self._sizes = [sum(theirs) + tags.LENGTH for theirs in counts]
         self._shards_and_tags = [count for theirs in counts for count in (sum(theirs), tags.LENGTH)]
         self._wire = [count for theirs in counts for count in (*theirs, tags.LENGTH)]

@@ -112,11 +112,11 @@ def _ranks(group: dist.ProcessGroup | None, mesh: DeviceMesh | None) -> list[int
 def _compute_device(
     contents: Contents, given: torch.device | str | int | None, grid: Grid | None
 ) -> torch.device:
-    devices = {
-        layout.options.device if isinstance(layout := layout_of(t), RowLayout) else t.device
-        for t in contents.tensors.values()
-        if not t.is_meta
-    }
+    devices = set()
+    for tensor in contents.tensors.values():
+        if not tensor.is_meta:
+            layout = layout_of(tensor)
+            devices.add(layout.options.device if isinstance(layout, RowLayout) else tensor.device)
     if given is None and grid is not None and grid.device_type != "cpu":
         devices = {device for device in devices if device.type == grid.device_type}
         given = None if devices else grid.device_type

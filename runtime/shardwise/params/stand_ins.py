@@ -14,7 +14,8 @@ import torch
 from shardwise.params.bucket import Bucket
 from shardwise.params.forward import Forward
 from shardwise.params.nested import map_leaves
-from shardwise.params.torch_private import as_plain_tensors, make_wrapper, outside_transforms
+from shardwise.params.torch_private import as_plain_tensors, outside_transforms
+from shardwise.tensor.torch_private import make_wrapper
 
 _PROPERTIES = """device dtype grad_fn is_cpu is_cuda is_leaf is_meta is_sparse layout ndim
     requires_grad shape"""

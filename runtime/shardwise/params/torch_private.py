@@ -1,4 +1,4 @@
-"""Every private name of torch that parameter sharding uses."""
+"""The private names of torch that parameter sharding uses, beyond those of sharded tensors."""
 
 import contextlib
 from collections.abc import Callable
@@ -12,8 +12,6 @@ from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
 FOREACH_ZERO = torch._foreach_zero_
 # Within this block, torch's functions do not call a subclass's `__torch_function__`.
 as_plain_tensors = torch._C.DisableTorchFunctionSubclass
-# The only way to make a tensor that has a shape and no memory.
-make_wrapper = torch.Tensor._make_wrapper_subclass
 
 
 def parameter_table(module: nn.Module) -> dict[str, torch.Tensor | None]:

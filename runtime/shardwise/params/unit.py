@@ -8,7 +8,7 @@ from typing import Any, NoReturn
 import torch
 from torch import nn
 
-from shardwise.params.backward import Backward, Node
+from shardwise.params.backward import Backward
 from shardwise.params.bucket import Bucket
 from shardwise.params.forward import Forward
 from shardwise.params.full import full_params
@@ -19,6 +19,7 @@ from shardwise.params.rows import row_layout
 from shardwise.params.schedule import Schedule, Scheduled
 from shardwise.params.stand_ins import StandIns, fetched
 from shardwise.params.torch_private import outside_transforms
+from shardwise.tensor.function import Function
 from shardwise.tensor.torch_private import in_backward
 
 _ATTRIBUTE = "_shardwise_units"
@@ -118,8 +119,10 @@ class Unit:
         elif self._in_backward:
             # A checkpoint is recomputing, with the parameters that backward has installed.
             self._in_backward[-1].lent = True
-        elif (forward := self.start()) is not None:
-            forward.wait()
+        else:
+            forward = self.start()
+            if forward is not None:
+                forward.wait()
             call.forward = forward
 
         if call.forward is not None:
@@ -188,7 +191,7 @@ def no_sync(module: nn.Module) -> Iterator[None]:
             reducer.deferring -= 1
 
 
-class _Summoned(Node):
+class _Summoned(Function):
     """A summoned parameter, as forward is to see it."""
 
     @staticmethod

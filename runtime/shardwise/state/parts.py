@@ -60,9 +60,9 @@ def is_sharded(entry: object) -> bool:
 
 def full_shape(owner: torch.Tensor) -> tuple[int, ...]:
     layout = layout_of(owner)
-    return (
-        tuple(owner.shape) if layout is None or isinstance(owner, ShardedTensor) else layout.shape
-    )
+    if layout is None or isinstance(owner, ShardedTensor):
+        return tuple(owner.shape)
+    return layout.shape
 
 
 def values_of(tensor: torch.Tensor, owner: torch.Tensor) -> torch.Tensor:

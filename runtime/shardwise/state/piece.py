@@ -1,8 +1,7 @@
 """One rank's part of a tensor, in the form that `torch.distributed.checkpoint` saves and loads.
 
 That package takes a plain tensor for one that every rank holds whole. A shard has to be a tensor
-subclass with the methods of its private `_Checkpointable` protocol, made by the private
-`_make_wrapper_subclass`. This is the only module of `state` that uses torch's private names.
+subclass with the methods of its private `_Checkpointable` protocol.
 """
 
 import copy
@@ -11,7 +10,7 @@ from typing import Any
 import torch
 
 from shardwise.state.layout import Box
-from shardwise.tensor import checkpointing
+from shardwise.tensor import checkpointing, torch_private
 
 
 class Piece(torch.Tensor):
@@ -35,13 +34,11 @@ class Piece(torch.Tensor):
         writes: bool,
     ) -> "Piece":
         """`values` is None for a blank. Of the ranks that hold one box, only one `writes`."""
-        piece = torch.Tensor._make_wrapper_subclass(
-            cls, shape, dtype=dtype, device=torch.device("cpu")
-        )
+        piece = torch_private.make_wrapper(cls, shape, dtype=dtype, device=torch.device("cpu"))
         piece._box, piece._held, piece._writes = box, values, writes
         return piece
 
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+    __torch_function__ = torch_private.NO_TORCH_FUNCTION
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]

@@ -64,9 +64,8 @@ def _optimizer_restored_on_error(optimizer: Optimizer) -> Iterator[None]:
 @contextlib.contextmanager
 def _restored_on_error(module: nn.Module) -> Iterator[None]:
     """Covers the module's own tensors and extra state, and not those of its children."""
-    tensors = dict(module.named_parameters(recurse=False)) | dict(
-        module.named_buffers(recurse=False)
-    )
+    tensors: dict[str, torch.Tensor] = dict(module.named_parameters(recurse=False))
+    tensors.update(module.named_buffers(recurse=False))
     copies = {
         name: pieces.piece_of(tensor).detach().to("cpu", copy=True)
         for name, tensor in tensors.items()

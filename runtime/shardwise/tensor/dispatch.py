@@ -33,7 +33,8 @@ def dispatch(
     grid: Grid = first._spec.grid
     plans: PlanCache[Plan] = grid.plans
     if numbers:
-        if (by_type := plans.takes_scalars.get(id(op))) is None:
+        by_type = plans.takes_scalars.get(id(op))
+        if by_type is None:
             by_type = plans.takes_scalars[id(op)] = rules.takes_scalars(op)
         if not by_type:
             key += map(keys.concrete, numbers)

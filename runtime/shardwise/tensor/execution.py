@@ -117,7 +117,8 @@ def _link(tensor: torch.Tensor) -> Link | None:
 
 def _read_all(plan: Plan, tensors: Tensors) -> list[torch.Tensor]:
     for n in plan.written:
-        if link := _link(tensors[n]):
+        link = _link(tensors[n])
+        if link is not None:
             link.check_writable()
     return [aliasing.read(t) if isinstance(t, Wrapper) else t for t in tensors]
 

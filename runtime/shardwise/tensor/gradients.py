@@ -4,12 +4,12 @@ Autograd sees whole tensors, so a gradient is right under any placements. These 
 choose which, and translate at the border with each rank's plain tensors.
 """
 
-from collections.abc import Callable
-from typing import Any, ClassVar
+from typing import Any
 
 import torch
 
 from shardwise.tensor import aliasing, collectives
+from shardwise.tensor.function import Function
 from shardwise.tensor.moves import move
 from shardwise.tensor.placements import REPLICATE, Placements, Shard, reduced
 from shardwise.tensor.spec import Spec, contiguous_stride
@@ -17,11 +17,7 @@ from shardwise.tensor.torch_private import not_compiled
 from shardwise.tensor.wrapper import Wrapper, wrap
 
 
-class _Function(torch.autograd.Function):
-    apply: ClassVar[Callable[..., Any]]  # torch gives it no type
-
-
-class Redistribute(_Function):
+class Redistribute(Function):
     """The same values in new memory, under other placements."""
 
     @staticmethod
@@ -44,7 +40,7 @@ class Redistribute(_Function):
         return _placed(grad, ctx.cls, ctx.spec), None
 
 
-class FromLocal(_Function):
+class FromLocal(Function):
     """A sharded tensor of each rank's `local`, which shares its memory."""
 
     @staticmethod
@@ -59,7 +55,7 @@ class FromLocal(_Function):
         return ToLocal.apply(_placed(grad, ctx.cls, ctx.spec), False), None, None
 
 
-class ToLocal(_Function):
+class ToLocal(Function):
     """This rank's piece, as a view, or else a copy."""
 
     @staticmethod
@@ -80,7 +76,7 @@ class ToLocal(_Function):
         return FromLocal.apply(local, ctx.cls, spec), None
 
 
-class MeanOfReplicas(_Function):
+class MeanOfReplicas(Function):
     """Make a gradient the same on the ranks that hold the same piece.
 
     They may have used it differently, as with a batch each, and the program minimises the mean

@@ -63,7 +63,8 @@ def _grid_of(mesh: DeviceMesh) -> Grid:
     ranks, names = mesh.mesh, mesh.mesh_dim_names
     named = f", mesh_dim_names={names}" if names else ""
     name = f"DeviceMesh({mesh.device_type!r}, {ranks.tolist()}{named})"
-    if (coordinate := mesh.get_coordinate()) is None:
+    coordinate = mesh.get_coordinate()
+    if coordinate is None:
         raise ValueError(
             f"Rank {dist.get_rank()} is not in {name}, so it can hold no part of a tensor "
             "there. Make this call on the mesh's own ranks only."

@@ -1,4 +1,4 @@
-"""Every private name of torch that sharded tensors use, so that an upgrade breaks one file."""
+"""The private names of torch that sharded tensors use, each with its reason."""
 
 import contextlib
 import functools

@@ -39,7 +39,8 @@ def consult(call: Call) -> Answer:
             f"{op} got a ShardedTensor, which is one tensor for all ranks. "
             "Use its redistribute(), or pass its to_local()."
         )
-    if (decomposition := torch_private.decomposition(op)) is not None:
+    decomposition = torch_private.decomposition(op)
+    if decomposition is not None:
         return Rewrite(decomposition)
     rule = _rule_for(op)
     return None if rule is None else rule.answer(call)

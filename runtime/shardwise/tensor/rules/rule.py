@@ -53,6 +53,8 @@ Answer = Labels | Rewrite | Whole | None
 
 @dataclass(frozen=True)
 class Rule:
+    """A function that says how some ops may be cut, as `rule` has declared it."""
+
     ops: tuple[Op, ...]
     answer: Callable[[Call], Answer]
     takes_scalars: bool
