@@ -34,7 +34,7 @@ def test_a_call_that_fails_after_the_test_has_returned_fails_it(session):
 
 def test_all_else_passes(session):
     outcomes = list(session.outcomes.values())
-    assert sorted(outcomes) == ["failed"] * 5 + ["passed"] * 8 + ["skipped"], session.output
+    assert sorted(outcomes) == ["failed"] * 5 + ["passed"] * 10 + ["skipped"], session.output
     assert "needs 3 GPUs" in session["test_too_few[nccl-3ranks]"].text
 
 

@@ -7,6 +7,7 @@ import numpy
 import torch
 import torch.distributed as dist
 
+from rankwise.devices import gpus
 from rankwise.rank.environment import draw_seed
 from rankwise.rank.messages import Placement
 from rankwise.rank.stdio import stdout_muted
@@ -18,6 +19,10 @@ def choose_device(placement: Placement, rank: int) -> torch.device:
     if placement.layout.device == "sim":
         with relying_on("torch", "the sim device"):
             from rankwise.devices import sim
+        if gpus.are_virtual():
+            from rankwise.devices import virtual
+
+            virtual.give_way_to_sim()
         return sim.register()
     if placement.layout.device == "cuda":
         return torch.device("cuda", gpu_of(placement, rank))
@@ -41,7 +46,8 @@ def enter_thread(placement: Placement, rank: int) -> None:
 
 def enter_device(placement: Placement, rank: int) -> None:
     """Each test starts on the rank's own GPU. With no group, it picks one, as under torchrun."""
-    if placement.gpus and placement.layout.init:
+    # Sim hides virtual GPUs, though the backend may have asked for them.
+    if placement.gpus and placement.layout.init and torch.cuda.device_count():
         for gpu in placement.gpus:
             # The last test of a reused rank may have left another stream current.
             if torch.cuda.current_stream(gpu) != torch.cuda.default_stream(gpu):

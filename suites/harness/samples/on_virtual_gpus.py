@@ -79,3 +79,13 @@ def test_dynamo_can_be_reset():
     from torch._inductor.cudagraph_trees import cudagraphify
 
     assert callable(cudagraphify)
+
+
+@pytest.mark.ranks(2, backend=["nccl", "threads"], device="sim")
+def test_sim_takes_their_place(rank_device):
+    tensor = torch.ones(4, device=rank_device)
+    dist.all_reduce(tensor)
+    assert (tensor[0].item(), rankwise.device_memory().current) == (2, 16)
+    assert not torch.cuda.is_available()
+    with pytest.raises(RuntimeError, match="on sim has no virtual GPUs"):
+        torch.cuda.current_device()

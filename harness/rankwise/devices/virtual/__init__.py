@@ -4,7 +4,7 @@ Importing this package changes nothing in torch. `install()` does, for the life 
 """
 
 from rankwise.devices.virtual.build import BuildError
-from rankwise.devices.virtual.installation import MAX_DEVICES, install, installed
+from rankwise.devices.virtual.installation import MAX_DEVICES, give_way_to_sim, install, installed
 from rankwise.devices.virtual.jobs import Job, enqueue
 from rankwise.devices.virtual.races import report_races, unchecked
 from rankwise.devices.virtual.state import RankContexts, reset
@@ -17,6 +17,7 @@ __all__ = [
     "Job",
     "RankContexts",
     "enqueue",
+    "give_way_to_sim",
     "host_view",
     "install",
     "installed",

@@ -3,6 +3,7 @@
 import os
 import sys
 from collections.abc import Callable
+from typing import NoReturn
 
 import torch
 
@@ -82,3 +83,14 @@ def install(
         distributed.adapt()
     os.register_at_fork(after_in_child=state.after_fork)
     _count = count
+
+
+def give_way_to_sim() -> None:
+    """Hide the devices from this process. They work only as torch's one accelerator."""
+
+    def refuse() -> NoReturn:
+        raise RuntimeError(
+            'a test on sim has no virtual GPUs. Pass device="accelerator" or "cuda" to use them.'
+        )
+
+    internals.hide_runtime(refuse)

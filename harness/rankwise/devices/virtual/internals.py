@@ -229,6 +229,15 @@ def replace_runtime(runtime: Any) -> None:
     _update_dynamo()
 
 
+def hide_runtime(refuse: Callable[[], object]) -> None:
+    """Have `torch.cuda` find no GPU, and call `refuse` where it would start CUDA."""
+    reason = "its functions would reach another accelerator"
+    patch(_C, "_cuda_getDeviceCount", lambda: 0, reason=reason)
+    values = {"_initialized": False, "_cached_device_count": 0, "_lazy_init": refuse}
+    for name, value in values.items():
+        patch(torch.cuda, name, value, reason=reason)
+
+
 def _own_function(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
     def call(*args: Any, **kwargs: Any) -> Any:
         return function(*args, **kwargs)
