@@ -229,6 +229,13 @@ def test_an_empty_collective_is_dropped(rank, world_size):
     check(tensor, total(world_size, 2))
 
 
+def test_the_future_of_an_all_gather_holds_its_parts_stacked(rank, world_size):
+    parts = [zeros(3) for _ in range(world_size)]
+    (stacked,) = dist.all_gather(parts, zeros(3) + rank, async_op=True).get_future().wait()
+    expected = [[peer] * 3 for peer in range(world_size)]
+    assert stacked.tolist() == [part.tolist() for part in parts] == expected
+
+
 def test_a_large_tensor(rank, world_size):
     tensor = data(rank, 3_000_000).cuda()
     dist.all_reduce(tensor)

@@ -12,10 +12,11 @@ import torch.distributed as dist
 
 from rankwise.backends import LONGEST_SHORT_TIMEOUT
 from rankwise.devices import virtual
+from rankwise.devices.virtual.internals import unobserved
 from rankwise.dispatch import calls
 from rankwise.nccl import checks, internals, overlaps
 from rankwise.nccl.communicator import Communicator
-from rankwise.nccl.routes import route_of
+from rankwise.nccl.routes import also_into, route_of
 from rankwise.nccl.streams import Host, Launch, Queue, Results, tickets_ahead
 from rankwise.support import Unsupported
 from rankwise.verdict.operation import Operation, is_dropped_by_nccl
@@ -100,6 +101,12 @@ class ProcessGroupNCCL:
             route = route_of(operation, self._rank, self._size, _factor_of(call))
         launch = Launch(operation.op, route, call.ticket, outputs or inputs)
         device = self._device_of(call)
+        is_stacked = operation.op == "all_gather" and checks.are_even(outputs)
+        if route and is_stacked and call.argument("async_op", True):
+            # Torch gathers into one tensor, and that is the value of the work's future.
+            with unobserved():
+                stacked = outputs[0].new_empty((self._size, *outputs[0].shape))
+            launch = launch._replace(route=also_into(route, stacked), results=[stacked])
         by_itself = is_message and self._batch is None and self.bound_device_id is None
         queue = self._queue(device, operation.peer if by_itself else None)
         self._collectives += not is_message

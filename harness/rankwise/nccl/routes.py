@@ -6,7 +6,7 @@ Arrays stand for the tensors' memory, so that any thread can move it, unseen by 
 import functools
 import itertools
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from enum import IntEnum
 from typing import Any
 
@@ -79,6 +79,7 @@ class Route:
     writes: Tensors
     gives_on: Channel = Channel.COLLECTIVE
     takes_on: Channel = Channel.COLLECTIVE
+    stacked: Sequence[Array] = field(default=(), kw_only=True)  # gets each peer's piece as well
     # With this, every peer's piece is for the same arrays, which get their reduction.
     reduction: Reduction | None = None
 
@@ -97,6 +98,8 @@ class Route:
     def deliver(self, pieces: Mapping[int, bytes | bytearray]) -> None:
         """Write the result, from a piece of each peer."""
         values = {peer: _cut(pieces[peer], self.takes[peer]) for peer in self.takes}
+        for peer, row in enumerate(self.stacked):
+            _fill(row, values[peer][0])
         if self.reduction is None:
             for peer, targets in self.takes.items():
                 for target, value in zip(targets, values[peer], strict=True):
@@ -196,6 +199,12 @@ def _message(operation: Operation) -> Route:
     if operation.op == "send":
         return Route(terms, data, word, tensors, (), Channel.MESSAGE, Channel.READY)
     return Route(terms, word, data, (), tensors, Channel.READY, Channel.MESSAGE)
+
+
+def also_into(route: Route, stacked: torch.Tensor) -> Route:
+    """An even `all_gather` that also fills one tensor, which has a row for each rank."""
+    rows = np.split(_raw(stacked), len(stacked))
+    return replace(route, writes=[*route.writes, stacked], stacked=rows)
 
 
 def _dtype_of(tensors: Tensors) -> str:

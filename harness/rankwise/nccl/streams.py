@@ -95,7 +95,8 @@ class Queue:
         else:
             task.done = True
         for each in launches:
-            if each.name in ("send", "recv"):  # torch tells the allocator of a message's memory
+            # Torch tells the allocator of a message's memory, and of a buffer of its own.
+            if each.name in ("send", "recv") or (each.route and each.route.stacked):
                 each.results[0].record_stream(stream)
         results = Results(tensor for each in launches for tensor in each.results)
         results.stream, results.event = stream, stream.record_event()
