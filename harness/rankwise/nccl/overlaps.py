@@ -38,7 +38,10 @@ def check_batch(operations: Sequence[Operation], rank: int) -> None:
     for first, second in itertools.combinations(messages, 2):
         if first.op == second.op == "send" or first.peer == second.peer == rank:
             continue
-        if _overlap(tensors_of(first)[0][0], tensors_of(second)[0][0]):
+        one, other = tensors_of(first)[0][0], tensors_of(second)[0][0]
+        # Torch's pipelines connect by receiving twice into one number, which they never read.
+        is_dummy = first.op == second.op and one.numel() == other.numel() == 1
+        if _overlap(one, other) and not is_dummy:
             raise ValueError(
                 f"A {first.op} and a {second.op} of one batch share memory, and NCCL runs them at "
                 "once. Give each receive a tensor of its own."

@@ -7,7 +7,7 @@ from suites.harness.sessions import ROOT, lay_out, run_pytest
 
 def test_the_conformance_suite_and_the_sample_pass_on_virtual_gpus(tmp_path):
     folder = lay_out(tmp_path, "virtual_gpus")
-    without_ranks = shutil.ignore_patterns("test_nccl_*", "test_pretend_nodes.py")
+    without_ranks = shutil.ignore_patterns("test_gloo_*", "test_nccl_*", "test_pretend_nodes.py")
     shutil.copytree(ROOT / "suites" / "gpus", folder / "gpus", ignore=without_ranks)
 
     session = run_pytest(folder, "-p", f"{__package__}.installing", OMP_NUM_THREADS="1")
