@@ -72,6 +72,10 @@ def _rules_of_nccl(arrivals: Collection[Arrival]) -> str:
     messages = [each.entered for each in arrivals if each.signature.op in ("send", "recv")]
     if len({each.queue is Queue.PAIR for each in messages if each.stream is not None}) > 1:
         rules.append("Without device_id, a message in a batch never meets one outside a batch.")
+    # Ranks that are still connecting wait on the host, before their streams can form a ring.
+    ops = [each.signature.op for each in messages if each.stream is not None]
+    if len(ops) == len(arrivals) > 1 and len(set(ops)) == 1:
+        rules.append(_rule_broken(list(arrivals)).lstrip())
     return "\n".join(f"  {rule}" for rule in dict.fromkeys(rules) if rule)
 
 
