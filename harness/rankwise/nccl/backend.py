@@ -87,7 +87,6 @@ class ProcessGroupNCCL:
                 "GPUs. Use a newer rankwise."
             )
         checks.check(call.operation, self._rank, self._size, self.bound_device_id)
-        overlaps.check_call(call.operation, self._rank, self._size)
         if self._batch is None:
             checks.check_messages_to_self([call.operation], self._rank)
         call.behind = tickets_ahead(self._device_of(call))
@@ -99,6 +98,7 @@ class ProcessGroupNCCL:
         route = None
         if not is_dropped_by_nccl(operation):
             route = route_of(operation, self._rank, self._size, _factor_of(call))
+            overlaps.check([route], self._rank)
         launch = Launch(operation.op, route, call.ticket, outputs or inputs)
         device = self._device_of(call)
         is_stacked = operation.op == "all_gather" and checks.are_even(outputs)
@@ -187,7 +187,7 @@ class ProcessGroupNCCL:
         if batch is None or batch.queue is None:
             return None
         checks.check_messages_to_self(batch.operations, self._rank)
-        overlaps.check_batch(batch.operations, self._rank)
+        overlaps.check([each.route for each in batch.launches if each.route], self._rank)
         return self._work_of(batch.queue.launch(batch.launches, True), True)
 
     def shutdown(self) -> None:

@@ -1,61 +1,85 @@
 """Refuses buffers that overlap within one call or batch, where NCCL's result is left to timing."""
 
-import itertools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
-import torch
+import numpy as np
 
-from rankwise.nccl.checks import tensors_of
-from rankwise.verdict.operation import Operation
+from rankwise.nccl.routes import Array, Channel, Parts, Route
 
 __tracebackhide__ = True
 
-
-def check_call(operation: Operation, rank: int, size: int) -> None:
-    """`operation` has passed the other checks, so the tensors that matter here are dense."""
-    op = operation.op
-    inputs, outputs = tensors_of(operation)
-    if op.startswith("all_gather_into_tensor"):
-        for part, whole in zip(inputs, outputs, strict=True):
-            _require_apart_or_in_place(op, part, whole, rank)
-    elif op.startswith("reduce_scatter_tensor"):
-        for part, whole in zip(outputs, inputs, strict=True):
-            _require_apart_or_in_place(op, part, whole, rank)
-    elif op.startswith("all_to_all") and size > 1:
-        pairs = itertools.product(enumerate(inputs), enumerate(outputs))
-        for (sent, input), (received, output) in pairs:
-            stays = op == "all_to_all" and sent == received == rank
-            if not stays and _overlap(input, output):
-                raise ValueError(
-                    f"{op}: the output shares memory with the input, so NCCL may overwrite values "
-                    "before it has sent them. Pass another tensor as the output."
-                )
+_Span = tuple[int, int]  # addresses
 
 
-def check_batch(operations: Sequence[Operation], rank: int) -> None:
-    """A batch's messages all move at once."""
-    messages = [each for each in operations if each.op in ("send", "recv")]
-    for first, second in itertools.combinations(messages, 2):
-        if first.op == second.op == "send" or first.peer == second.peer == rank:
-            continue
-        one, other = tensors_of(first)[0][0], tensors_of(second)[0][0]
-        # Torch's pipelines connect by receiving twice into one number, which they never read.
-        is_dummy = first.op == second.op and one.numel() == other.numel() == 1
-        if _overlap(one, other) and not is_dummy:
-            raise ValueError(
-                f"A {first.op} and a {second.op} of one batch share memory, and NCCL runs them at "
-                "once. Give each receive a tensor of its own."
-            )
+class _Use(NamedTuple):
+    """Bytes that a call reads or writes."""
+
+    span: _Span
+    array: Array
+    writes: bool
+    route: Route
 
 
-def _require_apart_or_in_place(op: str, part: torch.Tensor, whole: torch.Tensor, rank: int) -> None:
-    if _overlap(part, whole) and part.data_ptr() != whole.data_ptr() + rank * part.nbytes:
-        raise ValueError(
-            f"{op}: the input and the output share memory. NCCL works in place only if the smaller "
-            f"is this rank's own chunk of the larger. Pass chunk {rank}, or another tensor."
+def check(routes: Sequence[Route], rank: int) -> None:
+    """`routes` start together. What one writes, nothing else may use, except in place."""
+    routes = [route for route in routes if not route.is_staged]
+    tensors = [tensor for route in routes for tensor in (*route.reads, *route.writes)]
+    if len({tensor.untyped_storage().data_ptr() for tensor in tensors}) == len(tensors):
+        return
+    open_uses: list[_Use] = []
+    for use in sorted(_uses(routes, rank), key=lambda use: use.span):
+        open_uses = [each for each in open_uses if each.span[1] > use.span[0]]
+        for other in open_uses:
+            conflicts = (use.writes or other.writes) and not _are_dummies(use, other)
+            if conflicts and np.shares_memory(use.array, other.array):
+                raise _refusal(other.route, use.route, rank)
+        open_uses.append(use)
+
+
+def _are_dummies(*uses: _Use) -> bool:
+    """Torch's pipelines connect by receiving twice into one number, which they never read."""
+    return all(use.route.takes_on is Channel.MESSAGE and use.array.size == 1 for use in uses)
+
+
+def _uses(routes: Sequence[Route], rank: int) -> Iterator[_Use]:
+    """What a rank gives to itself may be where it is to go. That counts as the write alone."""
+    received = {
+        _span(array)
+        for route in routes
+        if route.takes_on is Channel.MESSAGE
+        for array in route.takes.get(rank, ())
+    }
+    for route in routes:
+        takes = {rank: route.takes[rank]} if route.reduction else route.takes
+        for array in _arrays(takes):
+            yield _Use(_span(array), array, True, route)
+        is_send = route.gives_on is Channel.MESSAGE
+        arriving = received if is_send else set(map(_span, route.takes.get(rank, ())))
+        in_place = arriving.intersection(map(_span, route.gives.get(rank, ())))
+        for span, array in {_span(array): array for array in _arrays(route.gives)}.items():
+            if span not in in_place:
+                yield _Use(span, array, False, route)
+
+
+def _arrays(parts: Parts) -> Iterator[Array]:
+    return (array for arrays in parts.values() for array in arrays if array.size)
+
+
+def _span(array: Array) -> _Span:
+    begin: int = array.ctypes.data
+    last = sum((size - 1) * stride for size, stride in zip(array.shape, array.strides, strict=True))
+    return begin, begin + last + array.itemsize
+
+
+def _refusal(first: Route, second: Route, rank: int) -> ValueError:
+    if first is not second:
+        return ValueError(
+            "Two calls of one batch share memory that one of them writes, and NCCL runs them at "
+            "once. Give each receive, and each output, a tensor of its own."
         )
-
-
-def _overlap(first: torch.Tensor, second: torch.Tensor) -> bool:
-    begin = max(each.data_ptr() for each in (first, second))
-    return begin < min(each.data_ptr() + each.nbytes for each in (first, second))
+    return ValueError(
+        f"{first.terms.split()[0]}: an output shares memory with another tensor of the call, so "
+        "NCCL may overwrite values before it has sent them. It works in place only on the part "
+        f"that stays on this rank, part {rank}. Pass a tensor of its own for each output."
+    )

@@ -82,6 +82,7 @@ class Route:
     stacked: Sequence[Array] = field(default=(), kw_only=True)  # gets each peer's piece as well
     # With this, every peer's piece is for the same arrays, which get their reduction.
     reduction: Reduction | None = None
+    is_staged: bool = False  # torch copies its list, so NCCL is given a buffer of its own
 
     def pieces(self) -> dict[int, bytes]:
         """Read what goes to each peer."""
@@ -146,6 +147,8 @@ def route_of(operation: Operation, rank: int, size: int, factor: float = 1.0) ->
 
     nothing = to_all([])
     reads, writes = reads_and_writes(operation, rank)
+    listed = {"all_gather": outputs, "reduce_scatter": inputs}.get(op)
+    is_staged = listed is not None and are_even(listed)
     if op == "barrier":
         gives = takes = nothing
     elif op in ("all_reduce", "all_reduce_coalesced"):
@@ -159,10 +162,10 @@ def route_of(operation: Operation, rank: int, size: int, factor: float = 1.0) ->
         if rank == root:
             takes = to_all(_all_raw(inputs))
     elif op == "all_gather":
-        view = _in_order if are_even(outputs) else _raw
+        view = _in_order if is_staged else _raw
         gives, takes = to_all([view(inputs[0])]), one_each(list(map(view, outputs)))
     elif op == "reduce_scatter":
-        view = _in_order if are_even(inputs) else _raw
+        view = _in_order if is_staged else _raw
         gives, takes = one_each(list(map(view, inputs))), to_all([view(outputs[0])])
     elif op.startswith("all_gather_into_tensor"):
         gives, takes = to_all(_all_raw(inputs)), shares(outputs)
@@ -188,7 +191,8 @@ def route_of(operation: Operation, rank: int, size: int, factor: float = 1.0) ->
     if operation.reduce_op:
         dtypes = [tensor.dtype.to_real() for tensor in inputs]
         reduction = Reduction(operation.reduce_op, dtypes, size, factor)
-    return Route(" ".join(terms.split()), gives, takes, reads, writes, reduction=reduction)
+    terms = " ".join(terms.split())
+    return Route(terms, gives, takes, reads, writes, reduction=reduction, is_staged=is_staged)
 
 
 def _message(operation: Operation) -> Route:
