@@ -64,3 +64,29 @@ def test_any_wait_of_a_stream_may_close_a_ring(wait, backend):
     with pytest.raises(rankwise.RankFailure, match="CUDA streams of ranks 0-1 wait") as failure:
         run(a_collective_behind_a_receive, wait, False, backend=backend, timeout=10)
     assert failure.value.kind == "deadlock"
+
+
+def the_sender_waits_for_the_receivers_host(use):
+    rank, box = connected(), full(1)
+    if rank == 0:
+        dist.recv(box, 1)
+        use(box)
+    dist.new_group(backend="gloo")
+    if rank == 1:
+        dist.send(box, 0)
+
+
+def doubled(box):
+    return box * 2
+
+
+@only_virtual  # a real GPU's host runs on after the kernel
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("use", [doubled, torch.Tensor.tolist, torch.Tensor.nonzero])
+def test_a_deadlock_says_if_a_real_host_would_not_wait(use, backend):
+    with pytest.raises(rankwise.RankFailure) as failure:
+        run(the_sender_waits_for_the_receivers_host, use, backend=backend)
+    report = str(failure.value)
+    assert failure.value.kind == "deadlock"
+    assert ("A real GPU's host would run on" in report) == (use is doubled), report
+    assert ("return box * 2" in report) == (use is doubled), report

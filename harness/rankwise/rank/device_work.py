@@ -1,10 +1,13 @@
 """Starts a test with nothing under way on the GPUs, and ends it so: work may still fail or hang."""
 
+from collections.abc import Sequence
+
 import torch
 
 from rankwise.devices import gpus
-from rankwise.rank import nccl_calls
+from rankwise.rank import frames, nccl_calls
 from rankwise.rank.observer import Observer
+from rankwise.verdict.events import SourceLine
 
 
 def begin_test() -> None:
@@ -13,6 +16,19 @@ def begin_test() -> None:
         from rankwise.rank import virtual_gpus
 
         virtual_gpus.begin_test()
+
+
+def waiting_kernel(thread: int, steps: Sequence[frames.Step]) -> SourceLine | None:
+    """The line at which a thread waits for a kernel's arguments, as only virtual GPUs make it."""
+    if not (steps and gpus.are_virtual()):
+        return None
+    from rankwise.devices import virtual
+
+    if not virtual.waits_early(thread):
+        return None
+    users = [step for step in steps if frames.origin(step[0].co_filename) is frames.Origin.USER]
+    code, _, line = (users or steps)[0]
+    return frames.line_at((code.co_filename, line or 0, code.co_name))
 
 
 def finish(observer: Observer) -> None:

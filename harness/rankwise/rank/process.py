@@ -152,6 +152,7 @@ class RankProcess:
             undecided=rank.observer.undecided,
             callbacks=() if rank.parked else tuple(rank.observer.callbacks.values()),
             on_store=main in rank.observer.store_waits,
+            kernel=device_work.waiting_kernel(main, own),
         )
 
     def run_rank(self, rank: Rank, job: Job) -> None:

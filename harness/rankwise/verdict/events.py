@@ -134,6 +134,7 @@ class Status(NamedTuple):
     undecided: frozenset[int] = frozenset()  # tickets that it may yet wait for with a time limit
     callbacks: tuple[int, ...] = ()  # tickets whose end runs code of the test's, on any thread
     on_store: bool = False  # its main thread waits for a key, with no short limit
+    kernel: SourceLine | None = None  # one whose arguments it waits for, on a virtual GPU
 
 
 class Stalled(NamedTuple):

@@ -5,7 +5,7 @@ Importing this package changes nothing in torch. `install()` does, for the life 
 
 from rankwise.devices.virtual.build import BuildError
 from rankwise.devices.virtual.installation import MAX_DEVICES, give_way_to_sim, install, installed
-from rankwise.devices.virtual.jobs import Job, enqueue
+from rankwise.devices.virtual.jobs import Job, enqueue, waits_early
 from rankwise.devices.virtual.races import report_races, unchecked
 from rankwise.devices.virtual.state import RankContexts, reset
 from rankwise.devices.virtual.storage import host_view
@@ -25,4 +25,5 @@ __all__ = [
     "report_races",
     "reset",
     "unchecked",
+    "waits_early",
 ]

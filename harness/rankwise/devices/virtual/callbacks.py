@@ -66,6 +66,7 @@ def register() -> None:
     functions: dict[str, Callable[..., Any]] = {
         "plan(str name, str overload, bool sparse) -> str": plans.plan,
         "finish(int[] jobs, bool blocking) -> bool": jobs.finish,
+        "finish_early(int[] jobs) -> ()": jobs.finish_early,
         f"unordered({_TWO_ACCESSES}) -> ()": races.judge,
         f"refilled({_TWO_ACCESSES}) -> ()": races.report_refill,
         "synchronizing() -> ()": runtime.object_to_synchronizing,

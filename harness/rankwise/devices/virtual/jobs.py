@@ -7,6 +7,7 @@ over: a synchronisation, or a kernel that uses its bytes.
 
 import ctypes
 import itertools
+import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
@@ -17,6 +18,7 @@ from rankwise.devices.virtual.library import native
 
 _numbers = itertools.count(1)
 _unfinished: dict[int, "Job"] = {}
+_finishing_early: set[int] = set()  # threads
 
 
 @dataclass(frozen=True, eq=False)
@@ -79,6 +81,21 @@ def finish(numbers: Sequence[int], blocking: bool) -> bool:
             return False
         job.end()
     return True
+
+
+def finish_early(numbers: Sequence[int]) -> None:
+    """Wait for jobs whose values a kernel needs. A real GPU would queue it, and not the host."""
+    thread = threading.get_ident()
+    _finishing_early.add(thread)
+    try:
+        finish(numbers, blocking=True)
+    finally:
+        _finishing_early.discard(thread)
+
+
+def waits_early(thread: int) -> bool:
+    """Whether a thread is waiting where a real GPU would let it run on."""
+    return thread in _finishing_early
 
 
 def forget() -> None:

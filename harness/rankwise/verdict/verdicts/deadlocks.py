@@ -40,7 +40,10 @@ def cycle(ranks: Ranks, standstill: Standstill) -> Verdict:
     arrivals = [meeting.arrivals[rank] for rank, meeting in standstill.waits.items()]
     verb = "wait for each other" if len(blamed) > 1 else "waits for itself"
     body = paragraphs(
-        parts.who_waits(standstill), _rules_of_nccl(arrivals), parts.while_handling(arrivals)
+        parts.who_waits(standstill),
+        _rules_of_nccl(arrivals),
+        _waits_in_kernels(ranks, blamed),
+        parts.while_handling(arrivals),
     )
     return on_calls("deadlock", ranks, arrivals, blamed, f"{name_ranks(blamed)} {verb}", body)
 
@@ -77,6 +80,23 @@ def _rules_of_nccl(arrivals: Collection[Arrival]) -> str:
     if len(ops) == len(arrivals) > 1 and len(set(ops)) == 1:
         rules.append(_rule_broken(list(arrivals)).lstrip())
     return "\n".join(f"  {rule}" for rule in dict.fromkeys(rules) if rule)
+
+
+def _waits_in_kernels(ranks: Ranks, blamed: Iterable[int]) -> str:
+    """The waits that only virtual GPUs have, and that may be all that is wrong."""
+    rows = []
+    for rank in blamed:
+        status = ranks[rank].status
+        if status and status.kernel:
+            rows.append((rank, ("waits in a kernel", status.kernel.place, status.kernel.source)))
+    if not rows:
+        return ""
+    return (
+        f"{parts.rank_table(rows)}\n"
+        "  A real GPU's host would run on there, but a virtual GPU computes a kernel at its\n"
+        "  launch. If the peers wait only for what that host does next, real GPUs do not\n"
+        "  deadlock: do that before this line, or run the test on real ones."
+    )
 
 
 def _title(meeting: Meeting) -> str:

@@ -69,6 +69,7 @@ struct Accessor {
   int slot;
   int64_t job = 0;
   Site site = current_site();
+  bool holds_host = true;  // whether a real GPU's host would wait for it too
 
   void touch(const Tensor& tensor, bool writes) const {
     if (!tensor.numel()) return;
@@ -112,7 +113,8 @@ struct Accessor {
     };
     if (refilled) report("refilled", *refilled);
     for (auto& earlier : unordered) report("unordered", earlier);
-    if (!jobs.empty()) ask("finish", {jobs, true});
+    if (!jobs.empty() && holds_host) ask("finish", {jobs, true});
+    if (!jobs.empty() && !holds_host) ask("finish_early", {jobs});
   }
 
  private:

@@ -106,13 +106,13 @@ class Launch {
     bool syncs = check_arguments() || plan_.route == Route::kSyncs;
     bool relocates = is_growing_resize();
     Site site = plan_.route == Route::kEmpty && !relocates ? Site() : current_site();
-    Accessor kernel{plan_.name, slot_of(stream), 0, site};
+    Accessor kernel{plan_.name, slot_of(stream), 0, site, syncs};
     if (plan_.route == Route::kCopy) {
       note_copy(kernel, stream);
     } else {
       note_arguments(kernel);
     }
-    if (relocates) note(kernel, arguments_[0].toTensor(), false);
+    if (relocates) note(kernel, whole_storage_of(arguments_[0].toTensor()), false);
     if (syncs) synchronize(stream);
 
     Stack stack = lowered_arguments();
@@ -169,11 +169,19 @@ class Launch {
     }
   }
 
-  // Whether it is a resize_ that must copy its tensor to new memory.
+  static Tensor whole_storage_of(const Tensor& tensor) {
+    Tensor whole = lay_over(tensor.storage(), DispatchKey::CUDA, tensor);
+    int64_t count = tensor.storage().nbytes() / tensor.itemsize();
+    impl_of(whole).set_sizes_contiguous({count});
+    impl_of(whole).set_storage_offset(0);
+    return whole;
+  }
+
+  // Whether it is a resize_ that must copy its storage to new memory.
   bool is_growing_resize() const {
     if (Role{plan_.roles[0]} != Role::kResized) return false;
     const Tensor& tensor = arguments_[0].toTensor();
-    if (!tensor.numel() || !tensor.has_storage()) return false;
+    if (!tensor.has_storage() || !tensor.storage().nbytes()) return false;
     int64_t end = tensor.storage_offset() + multiply_integers(arguments_[1].toDimVector());
     return end * tensor.element_size() > static_cast<int64_t>(tensor.storage().nbytes());
   }
@@ -225,7 +233,7 @@ class Launch {
     });
   }
 
-  void note_copy(const Accessor& kernel, const Stream& stream) const {
+  void note_copy(Accessor kernel, const Stream& stream) const {
     const Tensor &target = arguments_[0].toTensor(), &source = arguments_[1].toTensor();
     if (!target.numel()) return;
     if (target.is_cuda() && source.is_cuda()) {
@@ -240,13 +248,14 @@ class Launch {
     if (!on_host.is_cpu()) return;
     bool non_blocking = arguments_[2].toBool();
     bool is_direct = on_host.is_non_overlapping_and_dense() && is_pinned(on_host.storage().data());
+    kernel.holds_host = !non_blocking || (!is_direct && target.is_cpu());
     if (is_direct) {
       kernel.touch(source, false);
       kernel.touch(target, true);
     } else {
       note_arguments(kernel);  // The host stages other memory itself, so it waits for a download.
     }
-    if (!non_blocking || (!is_direct && target.is_cpu())) synchronize(stream);
+    if (kernel.holds_host) synchronize(stream);
   }
 
   Stack lowered_arguments() {
