@@ -87,8 +87,8 @@ inline DataPtr adopt(const Storage& memory, DeviceIndex index) {
 
 struct DeviceMemory final : DeviceAllocator {
   DataPtr allocate(size_t nbytes) override {
-    return adopt({Storage::use_byte_size_t(), nbytes, GetDefaultCPUAllocator(), true},
-                 current_device);
+    Storage memory(Storage::use_byte_size_t(), nbytes, GetDefaultCPUAllocator(), true);
+    return adopt(memory, current_device);
   }
   void copy_data(void* to, const void* from, size_t nbytes) const override {
     default_copy_data(to, from, nbytes);
