@@ -6,20 +6,27 @@ INSTALLED := $(VENV)/.installed
 # collection, as xdist would leave for last the files with few tests, and those are the slow ones.
 PYTEST := $(BIN)/pytest -n auto --dist=loadfile --no-loadscope-reorder
 # What keeps `make test` short enough for two cores.
-QUICK := -m 'not slow' -k 'not 4ranks and not 5ranks'
+QUICK := -m 'not slow'
+CASES := suites/regressions suites/upstream
 # Else each process compiles the packages and the tests again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: regressions test test-all lint bench
+.PHONY: regressions test test-harness test-runtime test-all lint bench
 
 regressions: $(INSTALLED)
 	$(BIN)/pytest -n auto suites/regressions
 
-# The first run has fresh ranks for each test. The others are not about that, and reuse theirs.
+# Two at once, as many of the harness's tests wait for a timeout and leave their core idle.
 test: $(INSTALLED)
-	$(PYTEST) $(QUICK) --ignore=suites/runtime
-	$(PYTEST) $(QUICK) --rank-reuse suites/runtime
-	$(PYTEST) $(QUICK) --rank-reuse --rank-backend=threads suites/regressions suites/upstream
+	$(MAKE) --jobs=2 --keep-going test-harness test-runtime
+
+test-harness: $(INSTALLED)
+	$(PYTEST) $(QUICK) $(addprefix --ignore=,suites/runtime $(CASES))
+
+# These are not about starting ranks, so they reuse theirs.
+test-runtime: $(INSTALLED)
+	$(PYTEST) $(QUICK) --rank-reuse $(CASES) suites/runtime
+	$(PYTEST) $(QUICK) --rank-reuse --rank-backend=threads $(CASES)
 
 test-all:
 	$(MAKE) test QUICK=
