@@ -3,6 +3,7 @@
 `test_canaries.py` fails when a library moves a file or a function that is named here.
 """
 
+import gc
 import linecache
 import os
 import re
@@ -70,11 +71,26 @@ def outwards(frame: FrameType | None) -> Iterator[FrameType]:
         frame = frame.f_back
 
 
+def of_threads() -> dict[int, list[FrameType]]:
+    """Each thread's frames, innermost first.
+
+    Python 3.11 makes a frame's object on demand, which may start a collection. A finaliser can then
+    let the other thread return from that frame, and the walk would read freed memory.
+    """
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        return {thread: list(outwards(frame)) for thread, frame in sys._current_frames().items()}
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
 def snapshot() -> dict[int, list[Step]]:
     """Each thread's stack, innermost first. A frame that was kept would keep its tensors alive."""
     return {
-        thread: [(frame.f_code, frame.f_lasti, frame.f_lineno) for frame in outwards(innermost)]
-        for thread, innermost in sys._current_frames().items()
+        thread: [(frame.f_code, frame.f_lasti, frame.f_lineno) for frame in stack]
+        for thread, stack in of_threads().items()
     }
 
 

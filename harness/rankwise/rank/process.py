@@ -267,7 +267,8 @@ class RankProcess:
 
     def _inspect(self, number: int) -> None:
         rank = self.ranks[number]
-        frame = None if rank.parked else sys._current_frames().get(self.thread_of(number))
+        stack = None if rank.parked else frames.of_threads().get(self.thread_of(number))
+        frame = stack[0] if stack else None
         debugger = Debugger(number, lambda said: self.send(Aside(number, said)), self.read_line)
         debugger.inspect(rank.error.__traceback__ if rank.error else frame)
 

@@ -5,14 +5,13 @@ import ctypes
 import gc
 import io
 import os
-import sys
 import threading
-import traceback
 from contextlib import suppress
 from types import ModuleType
 from typing import NoReturn
 
 from rankwise.patching import patch
+from rankwise.rank import frames
 
 _COMPRESSORS = ("gzip", "bz2", "lzma", "compression.zstd")
 
@@ -31,8 +30,8 @@ def run_exit_steps() -> None:
 def clear_globals(module: ModuleType) -> None:
     """Let its objects clean up after themselves: the last first, so they still have its imports."""
     names = vars(module)
-    for innermost in sys._current_frames().values():
-        if any(frame.f_globals is names for frame, _ in traceback.walk_stack(innermost)):
+    for stack in frames.of_threads().values():
+        if any(frame.f_globals is names for frame in stack):
             return  # a daemon thread still needs them
     while names:
         names.popitem()

@@ -1,7 +1,6 @@
 """Tells from its stack whether the thread that runs the test is waiting for its children."""
 
 import itertools
-import sys
 from multiprocessing.pool import ApplyResult
 from types import FrameType
 from typing import NamedTuple
@@ -30,7 +29,7 @@ class Waiting(NamedTuple):
 
 
 def waiting_of(thread: int) -> Waiting | None:
-    stack = list(frames.outwards(sys._current_frames().get(thread)))
+    stack = frames.of_threads().get(thread, [])
     if any(frame.f_code.co_filename.endswith(_ELASTIC_AGENT) for frame in stack):
         return Waiting(for_elastic=True)
     if not (stack and stack[0].f_code.co_filename.endswith(_BLOCKING_FILES)):
