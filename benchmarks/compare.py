@@ -52,10 +52,8 @@ class Twins:
             for unit in [*self.model.blocks, self.model]:
                 fully_shard(unit, mesh=mesh)
         self.compared = compared
-        # At 40 layers, drift outgrows the tolerance within four steps: see docs/wrong-numbers.md.
-        rate = RATE if shape == LARGE else 0.0
         self.sides = [
-            (model, torch.optim.AdamW(model.parameters(), lr=rate), tokens)
+            (model, torch.optim.AdamW(model.parameters(), lr=RATE), tokens)
             for model, tokens in [
                 (self.model, self.tokens.chunk(RANKS)[dist.get_rank()]),
                 (self.reference, self.tokens),

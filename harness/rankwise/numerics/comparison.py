@@ -8,6 +8,7 @@ from contextlib import AbstractContextManager, ExitStack
 from types import TracebackType
 
 from torch import nn
+from torch.nn.parameter import is_lazy
 
 from rankwise.numerics import carrying, internals, names, report, training
 from rankwise.numerics.exchange import Exchange
@@ -190,6 +191,7 @@ def _pair(stages: Sequence[nn.Module], reference: nn.Module) -> Naming:
     naming = Naming(
         names.first_names(their_modules),
         names.first_names(theirs.items()),
+        {name: tuple(each.shape) for name, each in theirs.items() if not is_lazy(each)},
         frozenset(shared),
     )
     ours = [name for name, _ in (*modules, *parameters) if name]

@@ -41,7 +41,13 @@ class Fit:
     missing: float = field(init=False)
 
     def __post_init__(self) -> None:
-        errors = [distance(piece.values, expected) for piece, expected in self.pairs()]
+        errors = []
+        measured: dict[tuple[int, str], float] = {}  # equal replicas may be one tensor
+        for piece, place in zip(self.pieces, self.placing.places, strict=True):
+            key = id(piece.values), str(place)
+            if key not in measured:
+                measured[key] = distance(piece.values, self.reference[place])
+            errors.append(measured[key])
         object.__setattr__(self, "errors", errors)
         object.__setattr__(self, "missing", self.placing.missing(self.reference.shape))
 
@@ -66,7 +72,7 @@ class Fit:
         apart: list[int] = []
         for piece, place in zip(self.pieces, map(str, self.placing.places), strict=True):
             other = first.setdefault(place, piece)
-            if other is not piece and not torch.equal(other.values, piece.values):
+            if other.values is not piece.values and not torch.equal(other.values, piece.values):
                 worst[place] = max(worst.get(place, 0.0), distance(piece.values, other.values))
                 apart += piece.ranks
         return math.hypot(*worst.values()), tuple(sorted(set(apart)))

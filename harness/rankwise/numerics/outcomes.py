@@ -4,6 +4,7 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
+import numpy as np
 import torch
 
 from rankwise.numerics import masks, placing, tolerance
@@ -172,7 +173,7 @@ def _agreed(point: Point, found: Match, allowance: Allowance) -> Agreed:
     places = None
     if point.kind is Pass.FORWARD and error:
         pairs = [pair for fit in found.fits for pair in fit.pairs()]
-        flips = sum(int(torch.count_nonzero((p.values > 0) != (r > 0))) for p, r in pairs)
+        flips = sum(_count_flips(piece.values, expected) for piece, expected in pairs)
         replicas = sum(r.numel() for _, r in pairs) / sum(f.reference.numel() for f in found.fits)
         measure = replace(measure, flips=-int(-flips // max(replicas, 1)))
     elif point.kind is Pass.BACKWARD:
@@ -189,6 +190,11 @@ def _agreed(point: Point, found: Match, allowance: Allowance) -> Agreed:
         if cut and placing.has_distinct_slices(first.reference, cut):
             places = first.places
     return Agreed(point.positions[0], first.layout, measure, places)
+
+
+def _count_flips(ours: torch.Tensor, theirs: torch.Tensor) -> int:
+    """numpy compares and counts several times as fast as torch."""
+    return int(np.count_nonzero((ours.numpy() > 0) != (theirs.numpy() > 0)))
 
 
 def _differs(point: Point, found: Match, allowance: Allowance) -> Differs:

@@ -28,6 +28,7 @@ class Naming:
 
     modules: Mapping[str, str]
     parameters: Mapping[str, str]
+    shapes: Mapping[str, tuple[int, ...]]  # of the reference's parameters
     shared: frozenset[int]  # the ids of modules that belong to both models
 
 
@@ -369,7 +370,8 @@ class Recorder:
         self.values.append(values)
         record = Record(name, len(self.values) - 1, tuple(values.shape), values.dtype, declared)
         if not self._is_reference:
-            return record
+            is_whole = declared is None and self._naming.shapes.get(name) == record.shape
+            return replace(record, checksum=checksum(values)) if is_whole else record
         real = as_real(values)
         norm = float(torch.linalg.vector_norm(real))
         some = real.flatten()[:: real.numel() // 61 + 1].contiguous()

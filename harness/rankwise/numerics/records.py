@@ -39,6 +39,9 @@ class Record:
     dtype: torch.dtype
     declared: Declared | None = None
 
+    # Only the model's, if it may be a replica, as DDP's parameters and gradients are:
+    checksum: int | None = None
+
     # Only the reference's:
     norm: float = 0.0
     has_nan: bool = False

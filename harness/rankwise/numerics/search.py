@@ -49,8 +49,20 @@ class _Task:
             for ranks in self.point.variants():
                 if self.judge not in ranks:
                     yield True, ranks[0], self.point.references[ranks[0]]
+        replicas = self.replicas()
         for rank, records in self.point.pieces.items():
-            yield False, rank, records
+            if rank not in replicas:
+                yield False, rank, records
+
+    def replicas(self) -> list[int]:
+        """The other ranks whose values are the judge's own, and so need not be sent."""
+        marks = {
+            rank: [(record.checksum, record.dtype) for record in records]
+            for rank, records in self.point.pieces.items()
+            if all(record.checksum is not None for record in records)
+        }
+        own = marks.pop(self.judge, None)
+        return [rank for rank, theirs in marks.items() if theirs == own]
 
 
 class Search:
@@ -204,6 +216,8 @@ class Search:
             sides: dict[bool, dict[int, list[torch.Tensor]]] = {True: {}, False: {}}
             for is_reference, rank, records in task.senders():
                 sides[is_reference][rank] = [_values_of(each, arrived[rank]) for each in records]
+            for rank in task.replicas():
+                sides[False][rank] = sides[False][me]
             done[index] = self._judge(task, sides[True], sides[False])
             failures = _failures([*failures, (task.point, done[index])])
         return done

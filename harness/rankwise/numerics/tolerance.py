@@ -23,6 +23,9 @@ MOST = 0.4
 # The most that the gradients before a block may be off, beyond their dtype's rounding. Rounding can
 # grow past this, but nothing shows then that it began as rounding.
 _MOST_UNSEEN = 0.01
+# The most that parameters' errors may add by lying along their inputs. In half precision they are
+# mostly the dtype's own rounding, which does not, and the full amount would let any bug pass.
+_MOST_ALIGNED = 0.05
 _EARLIER_STEPS = "earlier steps' rounding"
 _FEW = 16  # elements, which may all be small by chance, beside what they were computed from
 
@@ -58,6 +61,7 @@ class _Past:
 
     error: float = 0.0
     norm: float = 0.0
+    fan_in: int = 1  # the elements of one row
     inherited: float = 0.0  # from before the block, and so also in the optimiser's state
     gradient_errors: float = 0.0
     largest_gradient: float = 0.0
@@ -128,15 +132,22 @@ class Tolerance:
 
     @property
     def drift(self) -> float:
-        """What the parameters' own errors add to the relative error of everything else."""
+        """What the parameters' own errors add to the relative error of everything else.
+
+        An error that came from a gradient is made of the module's inputs. It then moves an output
+        up to the root of the fan-in times as far as a random error of that size does.
+        """
+        if self._rtol is not None:
+            return 0.0
         modules: dict[str, list[_Past]] = defaultdict(list)
         for name, past in self._past.items():
             modules[names.owner_of(name)].append(past)
-        shares = [
-            math.hypot(*(p.error for p in pasts)) / (math.hypot(*(p.norm for p in pasts)) or 1)
-            for pasts in modules.values()
-        ]
-        return 0.0 if self._rtol is not None else 4 * math.hypot(*shares)
+        random, aligned = [], []
+        for pasts in modules.values():
+            norm = math.hypot(*(past.norm for past in pasts)) or 1
+            random += [past.error / norm for past in pasts]
+            aligned += [past.error * math.sqrt(past.fan_in) / norm for past in pasts]
+        return max(4 * math.hypot(*random), min(4 * math.hypot(*aligned), _MOST_ALIGNED))
 
     @property
     def errors(self) -> dict[str, float]:
@@ -202,7 +213,8 @@ class Tolerance:
         if rule.linear:
             slack += 2 * rule.rate * gradient_errors
         else:
-            slack += 2 * max(rule.rate, float(change.abs().max())) * doubts
+            least, most = change.aminmax()
+            slack += 2 * max(rule.rate, -float(least), float(most)) * doubts
         return replace(allowance, slack=slack, widened="the gradients' rounding" if slack else "")
 
     def learn(self, point: Point, measure: Measure) -> None:
@@ -220,6 +232,7 @@ class Tolerance:
             past.measured.add(point.step)
         else:
             past.error, past.norm = measure.error, measure.norm
+            past.fan_in = math.prod(point.expected[0].shape[1:])
             if point.kind is Pass.START and self._history.trained:
                 past.inherited = measure.error
 

@@ -142,3 +142,28 @@ def test_it_says_when_it_cannot_tell_and_its_advice_works():
     twins.optimizers = []
     with differs(twins.model, twins.reference, r"the start, k.bias(.|\n)*keep both optimisers"):
         twins.evaluate()
+
+
+def step_and_evaluate(later_error):
+    """The rows are alike, as tokens become in a deep model, so they all lie along the update."""
+    torch.manual_seed(0)
+    reference = nn.Sequential(nn.Linear(4096, 16), nn.Linear(16, 16))
+    model, rows = copy.deepcopy(reference), torch.randn(4096) + torch.randn(8, 4096) / 10
+    optimizers = [torch.optim.SGD(each.parameters(), lr=0.02) for each in (model, reference)]
+    # As large as a gradient's rounding may be. The step is so long that it turns outputs round.
+    model[0].weight.register_hook(lambda gradient: gradient * (1 + 2e-5))
+    with rankwise.compare(model, reference):
+        for each, optimizer in zip((model, reference), optimizers, strict=True):
+            each(rows).square().mean().backward()
+            optimizer.step()
+        with torch.no_grad():
+            model(rows * (1 + later_error)), reference(rows)
+
+
+def test_an_error_of_weights_that_lies_along_their_inputs_passes():
+    step_and_evaluate(later_error=0)
+
+
+def test_it_hides_no_small_bug_in_the_next_step():
+    with pytest.raises(AssertionError, match="step 2, forward, 0\n"):
+        step_and_evaluate(later_error=1e-3)
