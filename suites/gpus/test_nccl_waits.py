@@ -1,4 +1,6 @@
-"""Deadlocks that streams make, and the one that only virtual GPUs make."""
+"""Deadlocks that streams make, and a host that runs on while its kernels wait for a call."""
+
+import copy
 
 import pytest
 import torch
@@ -68,25 +70,136 @@ def test_any_wait_of_a_stream_may_close_a_ring(wait, backend):
 
 def the_sender_waits_for_the_receivers_host(use):
     rank, box = connected(), full(1)
+    hosts = dist.new_group(backend="gloo")
+    use(full(3))  # On a real GPU, loading a kernel or growing the allocator's pool may synchronise.
+    torch.cuda.synchronize()
+    torch.manual_seed(0)
     if rank == 0:
         dist.recv(box, 1)
-        use(box)
-    dist.new_group(backend="gloo")
+        early = use(box)
+    dist.barrier(hosts)
     if rank == 1:
-        dist.send(box, 0)
+        dist.send(full(3), 0)
+        return
+    torch.cuda.synchronize()
+    torch.manual_seed(0)
+    expected = use(full(3))
+    torch.cuda.synchronize()
+    torch.testing.assert_close(early, expected, rtol=0, atol=0)
 
 
-def doubled(box):
-    return box * 2
+def in_place(box):
+    other = full(2)
+    product = box * other
+    other.zero_()  # the product must not see this
+    return box.add_(product).mul_(0.5), other
 
 
-@only_virtual  # a real GPU's host runs on after the kernel
+def with_a_number_that_changes(box):
+    number = torch.tensor(2.0)
+    product = box * number
+    number.zero_()
+    return product
+
+
+def with_random_numbers(box):
+    return torch.nn.functional.dropout(box.expand(8, 4)), torch.rand(3, device="cuda")
+
+
+def through_pinned_memory(box):
+    pinned = torch.zeros(4, pin_memory=True).copy_(box, non_blocking=True)
+    return pinned, pinned.to("cuda", non_blocking=True) + 1
+
+
+def after_its_storage_is_freed(box):
+    doubled = box * 2
+    total = doubled.sum()
+    doubled.untyped_storage().resize_(0)
+    return total
+
+
+def a_training_step(box):
+    model = torch.nn.Sequential(
+        torch.nn.Linear(4, 8, device="cuda"), torch.nn.LayerNorm(8, device="cuda"), torch.nn.GELU()
+    )
+    before = copy.deepcopy(model.state_dict())
+    model(box).square().sum().backward()
+    torch.optim.SGD(model.parameters(), lr=0.1).step()
+    return before, model.state_dict()
+
+
+USES = [
+    in_place,
+    with_a_number_that_changes,
+    with_random_numbers,
+    through_pinned_memory,
+    after_its_storage_is_freed,
+    a_training_step,
+]
+
+
 @pytest.mark.parametrize("backend", BACKENDS)
-@pytest.mark.parametrize("use", [doubled, torch.Tensor.tolist, torch.Tensor.nonzero])
+@pytest.mark.parametrize("use", USES)
+def test_the_host_runs_on_while_kernels_wait_for_a_call(use, backend):
+    run(the_sender_waits_for_the_receivers_host, use, backend=backend)
+
+
+def a_reply_behind_a_kernel():
+    """The host that queued the reply waits for its receiver."""
+    rank, box = connected(), full(1)
+    hosts = dist.new_group(backend="gloo")
+    full(1) * 2
+    torch.cuda.synchronize()
+    if rank == 0:
+        dist.recv(box, 1)
+        dist.send(box * 2, 1)
+    dist.barrier(hosts)
+    if rank == 1:
+        dist.send(full(3), 0)
+        dist.recv(box, 0)
+        assert box.tolist() == [6] * 4
+    dist.barrier(hosts)
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_a_call_waits_for_the_kernel_that_fills_it(backend):
+    run(a_reply_behind_a_kernel, backend=backend)
+
+
+def an_index_arrives_out_of_range():
+    rank, index = connected(), full(0).long()
+    hosts = dist.new_group(backend="gloo")
+    if rank == 0:
+        dist.recv(index, 1)
+        full(1).index_select(0, index)
+    dist.barrier(hosts)
+    if rank == 1:
+        dist.send(index + 9, 0)
+
+
+@only_virtual  # a real GPU has a device-side assertion
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_a_kernel_that_fails_later_fails_the_test(backend):
+    with pytest.raises(rankwise.RankFailure, match="index_select failed after the host") as failure:
+        run(an_index_arrives_out_of_range, backend=backend)
+    assert failure.value.kind == "error"
+
+
+def read_later(box):
+    return (box * 2).tolist()
+
+
+def on_another_gpu(box):
+    return box.to("cuda:1")
+
+
+@only_virtual  # a real GPU hangs, or runs on
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("use", [read_later, torch.Tensor.nonzero, on_another_gpu])
 def test_a_deadlock_says_if_a_real_host_would_not_wait(use, backend):
     with pytest.raises(rankwise.RankFailure) as failure:
         run(the_sender_waits_for_the_receivers_host, use, backend=backend)
     report = str(failure.value)
     assert failure.value.kind == "deadlock"
-    assert ("A real GPU's host would run on" in report) == (use is doubled), report
-    assert ("return box * 2" in report) == (use is doubled), report
+    assert ("A real GPU's host would run on" in report) == (use is on_another_gpu), report
+    assert ('return box.to("cuda:1")' in report) == (use is on_another_gpu), report

@@ -2,6 +2,7 @@
 
 import os
 import socket
+from abc import ABC, abstractmethod
 from collections import Counter, defaultdict, deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -17,25 +18,55 @@ __tracebackhide__ = True
 
 _NEVER = timedelta(days=7)  # the supervisor keeps the time
 
-# The communicators that may be able to go on. Working through them in turn keeps the stack flat.
-_due: deque["Communicator"] = deque()
+# The runners that may be able to go on. Working through them in turn keeps the stack flat.
+_due: deque["Runner"] = deque()
 
 
 @dataclass(eq=False)
 class Task:
-    """A call, or a batch of them, which start together."""
+    """A call, a batch of calls that start together, or a kernel that is queued behind one."""
 
-    communicator: "Communicator"
+    runner: "Runner"
     routes: Sequence[Route]
     tickets: Sequence[int]
     after: Sequence["Task"] = ()
     started: bool = False
     done: bool = False
     error: str = ""
-    followers: list["Communicator"] = field(default_factory=list)  # whose next task is behind it
+    followers: list["Runner"] = field(default_factory=list)  # whose next task is behind it
 
 
-class Communicator:
+class Runner(ABC):
+    """Takes its tasks forward whenever one that they are behind ends. Hold the network's lock."""
+
+    @abstractmethod
+    def run_tasks(self) -> None: ...
+
+    def advance(self) -> None:
+        _due.append(self)
+        if len(_due) > 1:
+            return
+        try:
+            while _due:
+                _due[0].run_tasks()
+                _due.popleft()
+        finally:
+            _due.clear()
+
+    def may_start(self, task: Task) -> bool:
+        """If it may not, this runner is advanced when that may have changed."""
+        earlier = next((each for each in task.after if not each.done), None)
+        if earlier and self not in earlier.followers:
+            earlier.followers.append(self)
+        return earlier is None
+
+    def end(self, task: Task) -> None:
+        task.routes = task.after = ()
+        task.done = True
+        _due.extend(task.followers)
+
+
+class Communicator(Runner):
     """One rank's end. Making one blocks until all `members`, ranks of the group, have theirs."""
 
     def __init__(
@@ -79,32 +110,17 @@ class Communicator:
     def lose(self, peer: int) -> None:
         self._lost.add(peer)
 
-    def advance(self) -> None:
-        _due.append(self)
-        if len(_due) > 1:
-            return
-        try:
-            while _due:
-                _due[0]._run_tasks()
-                _due.popleft()
-        finally:
-            _due.clear()
-
-    def _run_tasks(self) -> None:
+    def run_tasks(self) -> None:
         while self._tasks and (self.error or self._try(self._tasks[0]) or self.error):
             task = self._tasks.popleft()
-            task.routes = task.after = ()
-            task.error, task.done = self.error, True
-            _due.extend(task.followers)
+            task.error = self.error
+            self.end(task)
             self._wake()
 
     def _try(self, task: Task) -> bool:
         """Take a task as far as it can go. Returns whether it is over."""
         if not task.started:
-            earlier = next((each for each in task.after if not each.done), None)
-            if earlier:
-                if self not in earlier.followers:
-                    earlier.followers.append(self)
+            if not self.may_start(task):
                 return False
             self._start(task)
         needed = Counter((peer, route.takes_on) for route in task.routes for peer in route.takes)

@@ -11,11 +11,13 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from rankwise.devices import virtual
 from rankwise.dispatch import calls, waits
 from rankwise.dispatch.hooks import Stage
 from rankwise.fake.scheduler import Scheduler
 from rankwise.nccl import checks, gloo, internals, streams
 from rankwise.nccl.backend import ProcessGroupNCCL
+from rankwise.nccl.late_kernels import Backlog
 from rankwise.nccl.sockets import SocketNetwork
 from rankwise.nccl.threads import ThreadNetwork
 
@@ -31,6 +33,7 @@ def install(waiting: Callable[[Sequence[int], bool], AbstractContextManager[obje
     It takes their tickets, and whether the wait has a limit.
     """
     ProcessGroupNCCL.host = streams.Host(SocketNetwork(), waiting)
+    virtual.use_backlog(Backlog(lambda: ProcessGroupNCCL.host.network))
     internals.replace_nccl(ProcessGroupNCCL)
     streams.answer_for_works()
     gloo.install()

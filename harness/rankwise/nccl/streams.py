@@ -25,8 +25,8 @@ from rankwise.verdict.race import NCCL_STREAM
 
 __tracebackhide__ = True
 
-# As on a GPU, the host blocks once it is this many calls ahead.
-_MOST_QUEUED = 1024
+# As on a GPU, the host blocks once it is this many calls or kernels ahead.
+MOST_QUEUED = 1024
 
 _tasks: WeakKeyDictionary[virtual.Job, Task] = WeakKeyDictionary()
 
@@ -86,8 +86,7 @@ class Queue:
                 wait=functools.partial(self._wait, task),
                 poll=functools.partial(self._poll, task),
             )
-            task.after = [_tasks[each] for each in job.predecessors() if each in _tasks]
-            _tasks[job] = task
+            place(task, job)
             self._jobs.append(job)
             self._communicator.submit(task)
             if not asynchronous:
@@ -116,7 +115,7 @@ class Queue:
 
     def _end_finished_jobs(self) -> None:
         jobs = self._jobs
-        if len(jobs) >= _MOST_QUEUED and not jobs[0].is_over:
+        if len(jobs) >= MOST_QUEUED and not jobs[0].is_over:
             jobs[0].wait()
         while jobs and (jobs[0].is_over or (_tasks[jobs[0]].done and not _tasks[jobs[0]].error)):
             jobs.popleft().end()
@@ -145,6 +144,16 @@ class Queue:
         raise dist.DistBackendError(error)
 
 
+def place(task: Task, job: virtual.Job) -> None:
+    """Put a task where its job is: behind all that the job's stream waits for."""
+    task.after = tasks_of(job.predecessors())
+    _tasks[job] = task
+
+
+def tasks_of(jobs: Sequence[virtual.Job]) -> list[Task]:
+    return [_tasks[job] for job in jobs if job in _tasks]
+
+
 def jobs_ahead(device: torch.device) -> list[virtual.Job]:
     """The unfinished jobs that the device's current stream waits for, oldest first."""
     marker = virtual.enqueue("nothing", torch.cuda.current_stream(device))
@@ -156,8 +165,7 @@ def jobs_ahead(device: torch.device) -> list[virtual.Job]:
 
 def tickets_ahead(device: torch.device) -> list[int]:
     """Those of each queue's last call that the current stream waits for, in whatever way."""
-    tasks = [_tasks[job] for job in jobs_ahead(device) if job in _tasks]
-    last = {task.communicator: task for task in tasks}
+    last = {task.runner: task for task in tasks_of(jobs_ahead(device))}
     return [ticket for task in last.values() if not task.done for ticket in task.tickets]
 
 

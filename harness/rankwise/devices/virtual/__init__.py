@@ -5,7 +5,7 @@ Importing this package changes nothing in torch. `install()` does, for the life 
 
 from rankwise.devices.virtual.build import BuildError
 from rankwise.devices.virtual.installation import MAX_DEVICES, give_way_to_sim, install, installed
-from rankwise.devices.virtual.jobs import Job, enqueue, waits_early
+from rankwise.devices.virtual.jobs import Backlog, Job, enqueue, track, use_backlog, waits_early
 from rankwise.devices.virtual.races import report_races, unchecked
 from rankwise.devices.virtual.state import RankContexts, reset
 from rankwise.devices.virtual.storage import host_view
@@ -13,6 +13,7 @@ from rankwise.devices.virtual.streams import private_stream
 
 __all__ = [
     "MAX_DEVICES",
+    "Backlog",
     "BuildError",
     "Job",
     "RankContexts",
@@ -24,6 +25,8 @@ __all__ = [
     "private_stream",
     "report_races",
     "reset",
+    "track",
     "unchecked",
+    "use_backlog",
     "waits_early",
 ]

@@ -66,7 +66,9 @@ def register() -> None:
     functions: dict[str, Callable[..., Any]] = {
         "plan(str name, str overload, bool sparse) -> str": plans.plan,
         "finish(int[] jobs, bool blocking) -> bool": jobs.finish,
-        "finish_early(int[] jobs) -> ()": jobs.finish_early,
+        "finish_early(int[] jobs, bool may_be_late) -> bool": jobs.finish_early,
+        "new_job_number() -> int": jobs.new_number,
+        "queue_kernel(int job, str name, int kernel) -> ()": jobs.queue_kernel,
         f"unordered({_TWO_ACCESSES}) -> ()": races.judge,
         f"refilled({_TWO_ACCESSES}) -> ()": races.report_refill,
         "synchronizing() -> ()": runtime.object_to_synchronizing,

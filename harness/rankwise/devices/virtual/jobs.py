@@ -2,7 +2,8 @@
 
 A kernel computes its values as it is launched, and only its place in the order is noted. A job is
 launched without blocking the host, and is waited for when something ordered after it needs it to be
-over: a synchronisation, or a kernel that uses its bytes.
+over: a synchronisation, or a kernel that uses its bytes. If that takes long, the kernel becomes a
+job itself.
 """
 
 import ctypes
@@ -10,6 +11,7 @@ import itertools
 import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Protocol
 
 import torch
 
@@ -47,6 +49,33 @@ class Job:
         native.end_job(self.number)
 
 
+class Backlog(Protocol):
+    """Runs the kernels that have become jobs, each once its predecessors are over."""
+
+    def should_queue(self, needed: Sequence[Job]) -> bool:
+        """Whether a kernel that needs these jobs is better queued than waited for."""
+
+    def add(self, number: int, run: Callable[[bool], str]) -> None:
+        """`run` takes whether the kernel is to run or be dropped, and returns its error or ""."""
+
+
+_backlog: Backlog | None = None
+
+
+def use_backlog(backlog: Backlog) -> None:
+    global _backlog
+    _backlog = backlog
+
+
+def new_number() -> int:
+    return next(_numbers)
+
+
+def track(number: int, wait: Callable[[], object], poll: Callable[[], bool]) -> Job:
+    job = _unfinished[number] = Job(number, wait, poll)
+    return job
+
+
 def enqueue(
     name: str,
     stream: torch.Stream,
@@ -57,8 +86,7 @@ def enqueue(
     poll: Callable[[], bool] = lambda: True,
 ) -> Job:
     """Put work on `stream`, at the user's current line. It never blocks, and keeps no tensor."""
-    job = Job(next(_numbers), wait, poll)
-    _unfinished[job.number] = job
+    job = track(new_number(), wait, poll)
     tensors = [*writes, *reads]
     addresses = (ctypes.c_void_p * len(tensors))(*map(internals.address_of, tensors))
     place = stream.device_index, stream.stream_id
@@ -83,14 +111,26 @@ def finish(numbers: Sequence[int], blocking: bool) -> bool:
     return True
 
 
-def finish_early(numbers: Sequence[int]) -> None:
-    """Wait for jobs whose values a kernel needs. A real GPU would queue it, and not the host."""
+def finish_early(numbers: Sequence[int], may_be_late: bool) -> bool:
+    """Wait for jobs whose values a kernel needs. False if the kernel is to be queued instead."""
+    needed = [job for job in map(_unfinished.get, numbers) if job is not None]
+    if may_be_late and _backlog is not None and _backlog.should_queue(needed):
+        return False
     thread = threading.get_ident()
     _finishing_early.add(thread)
     try:
-        finish(numbers, blocking=True)
+        return finish(numbers, blocking=True)
     finally:
         _finishing_early.discard(thread)
+
+
+def queue_kernel(number: int, name: str, kernel: int) -> None:
+    def run(wanted: bool) -> str:
+        error = native.end_late_kernel(kernel, wanted).decode(errors="replace")
+        return f"{name} failed after the host had run on: {error}" if error else ""
+
+    if _backlog is not None:
+        _backlog.add(number, run)
 
 
 def waits_early(thread: int) -> bool:

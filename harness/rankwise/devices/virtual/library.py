@@ -25,6 +25,7 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "swap_storages": (None, c_void_p, c_void_p),
     "view_on_host": (None, c_void_p, c_void_p),
     "start_job": (c_bool, c_int64, c_char_p, c_int, c_int64, c_void_p, c_int, c_int),
+    "end_late_kernel": (c_char_p, c_void_p, c_bool),
     "job_precedes": (c_bool, c_int64, c_int64),
     "end_job": (None, c_int64),
 }

@@ -93,8 +93,8 @@ def _waits_in_kernels(ranks: Ranks, blamed: Iterable[int]) -> str:
         return ""
     return (
         f"{parts.rank_table(rows)}\n"
-        "  A real GPU's host would run on there, but a virtual GPU computes a kernel at its\n"
-        "  launch. If the peers wait only for what that host does next, real GPUs do not\n"
+        "  A real GPU's host would run on there, but a virtual GPU cannot queue this\n"
+        "  kernel. If the peers wait only for what that host does next, real GPUs do not\n"
         "  deadlock: do that before this line, or run the test on real ones."
     )
 

@@ -70,6 +70,19 @@ struct Accessor {
   int64_t job = 0;
   Site site = current_site();
   bool holds_host = true;  // whether a real GPU's host would wait for it too
+  bool may_be_late = false;
+  mutable bool is_late = false;  // a job has yet to bring values that it needs
+
+  // Starts `job`, whose accesses `note` makes.
+  template <class Note>
+  void as_job(const Note& note) const {
+    std::unique_lock lock(mutex);
+    context->jobs[job] = {context->now(slot), context->stream(slot).clock};
+    lock.unlock();
+    note();
+    lock.lock();
+    context->record(slot);  // Whoever needs this job's values does not need the next one's.
+  }
 
   void touch(const Tensor& tensor, bool writes) const {
     if (!tensor.numel()) return;
@@ -113,8 +126,9 @@ struct Accessor {
     };
     if (refilled) report("refilled", *refilled);
     for (auto& earlier : unordered) report("unordered", earlier);
-    if (!jobs.empty() && holds_host) ask("finish", {jobs, true});
-    if (!jobs.empty() && !holds_host) ask("finish_early", {jobs});
+    if (jobs.empty() || (may_be_late && is_late)) return;
+    if (holds_host) return void(ask("finish", {jobs, true}));
+    is_late = !ask("finish_early", {jobs, may_be_late})[0].toBool();
   }
 
  private:

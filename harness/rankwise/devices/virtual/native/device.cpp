@@ -135,19 +135,26 @@ void view_on_host(TensorImpl* ours, TensorImpl* host) {
 bool start_job(int64_t job, const char* name, int index, int64_t id, TensorImpl** tensors,
                int count, int written) try {
   Accessor accessor{interned(name), slot_of(stream_on(index, id)), job};
-  std::unique_lock lock(mutex);
-  Moment moment = context->now(accessor.slot);
-  context->jobs[job] = {moment, context->stream(accessor.slot).clock};
-  lock.unlock();
-  for (int i = 0; i < count; i++) {
-    accessor.touch(Tensor(intrusive_ptr<TensorImpl, UndefinedTensorImpl>::reclaim_copy(tensors[i])),
-                   i < written);
-  }
-  lock.lock();
-  context->record(accessor.slot);  // Whoever needs this job's values does not need the next one's.
+  accessor.as_job([&] {
+    for (int i = 0; i < count; i++) {
+      Tensor tensor(intrusive_ptr<TensorImpl, UndefinedTensorImpl>::reclaim_copy(tensors[i]));
+      accessor.touch(tensor, i < written);
+    }
+  });
   return true;
 } catch (...) {
   return false;
+}
+
+// Runs a kernel that was queued, or only drops it. Returns its error, or an empty text.
+const char* end_late_kernel(LateKernel* kernel, bool run) try {
+  std::unique_ptr<LateKernel> owned(kernel);
+  if (run) owned->run();
+  return "";
+} catch (const c10::Error& error) {
+  return interned(error.what_without_backtrace());
+} catch (const std::exception& error) {
+  return interned(error.what());
 }
 
 // Whether one unfinished job must be over before another starts.

@@ -6,9 +6,8 @@
 
 #include <set>
 
-#include "accesses.h"
+#include "late.h"
 #include "runtime.h"
-#include "twins.h"
 
 // How to run an operator. plans.py makes these, and explains the letters.
 enum class Route : char { kAsIs = 'a', kEmpty = 'e', kKernel = 'k', kSyncs = 's', kCopy = 'c' };
@@ -55,33 +54,7 @@ inline Plan plan_of(const OperatorHandle& op, bool is_sparse) {
   return plans[is_sparse][name] = plan;
 }
 
-inline bool holds_tensors(const IValue& value) {
-  return value.isList() && (value.isTensorList() || value.isOptionalTensorList());
-}
-
-template <class Visit>
-void for_tensors(const IValue& value, const Visit& visit) {
-  if (value.isTensor() && value.toTensor().defined()) visit(value.toTensor());
-  if (!holds_tensors(value)) return;
-  for (auto& item : value.toListRef()) for_tensors(item, visit);
-}
-
-template <class Convert>
-IValue map_tensors(const IValue& value, const Convert& convert) {
-  if (value.isTensor() && value.toTensor().defined()) return convert(value.toTensor());
-  if (!holds_tensors(value)) return value;
-  impl::GenericList list(value.toList().elementType());
-  for (auto& item : value.toListRef()) list.push_back(map_tensors(item, convert));
-  return list;
-}
-
-// Sets a flag for a scope.
-struct Raised {
-  bool& flag;
-  bool before = std::exchange(flag, true);
-  ~Raised() { flag = before; }
-};
-inline thread_local bool in_cpu_kernel = false, in_second_way = false;
+inline thread_local bool in_second_way = false;
 
 // One call of an operator on the device.
 class Launch {
@@ -107,6 +80,9 @@ class Launch {
     bool relocates = is_growing_resize();
     Site site = plan_.route == Route::kEmpty && !relocates ? Site() : current_site();
     Accessor kernel{plan_.name, slot_of(stream), 0, site, syncs};
+    // Another's operator may have effects of its own, so it cannot be rehearsed.
+    kernel.may_be_late = plan_.route != Route::kEmpty && host_keys.has(DispatchKey::CPU) &&
+                         std::string_view(plan_.name).starts_with("aten::");
     if (plan_.route == Route::kCopy) {
       note_copy(kernel, stream);
     } else {
@@ -116,11 +92,13 @@ class Launch {
     if (syncs) synchronize(stream);
 
     Stack stack = lowered_arguments();
+    kernel.may_be_late = false;
+    if (kernel.is_late) {
+      if (queue(kernel, stack)) return stack;
+      note_arguments(kernel);  // This time it waits.
+    }
     try {
-      impl::ExcludeDispatchKeyGuard plain(autocast_dispatch_keyset | python_ks |
-                                          autograd_dispatch_keyset_with_ADInplaceOrView);
-      Raised unwatched{in_cpu_kernel};
-      op_.redispatchBoxed(host_keys, &stack);
+      run_on_host(op_, host_keys, stack);
     } catch (...) {
       twins_.follow_storages();
       throw;
@@ -131,9 +109,7 @@ class Launch {
       if (twins_.follow(tensor) && (role == Role::kWritten || relocates))
         note(kernel, tensor, true);
     });
-    for (auto& result : stack) {
-      result = map_tensors(result, [&](const Tensor& tensor) { return twins_.lift(tensor); });
-    }
+    lift(stack);
     if (plan_.route == Route::kEmpty) return stack;
     // Having learnt the size of its result, the operator launches the kernel that fills it.
     if (syncs && !twins_.fresh.empty()) note_arguments(kernel);
@@ -150,6 +126,27 @@ class Launch {
   }
 
  private:
+  void lift(Stack& results) {
+    for (auto& result : results) {
+      result = map_tensors(result, [&](const Tensor& tensor) { return twins_.lift(tensor); });
+    }
+  }
+
+  // Makes the kernel a job, and leaves its results on `stack`. False if it cannot be one.
+  bool queue(Accessor& kernel, Stack& stack) {
+    auto on_device = [&](const Tensor& host) { return is_direct_ || twins_.is_twin(host); };
+    auto late = std::make_unique<LateKernel>(op_, stack, on_device);
+    if (!late->rehearse(stack)) return false;
+    lift(stack);
+    kernel.job = ask("new_job_number", {})[0].toInt();
+    kernel.as_job([&] {
+      note_arguments(kernel);
+      for (auto& tensor : twins_.fresh) kernel.touch(tensor, true);
+    });
+    ask("queue_kernel", {kernel.job, plan_.name, reinterpret_cast<int64_t>(late.release())});
+    return true;
+  }
+
   static bool uses_bytes(Role role) { return role != Role::kIgnored && role != Role::kResized; }
 
   static void note(const Accessor& accessor, const Tensor& tensor, bool writes) {
@@ -229,17 +226,18 @@ class Launch {
     Accessor host{kernel.name, kHost, 0, kernel.site};
     for_arguments([&](const Tensor& tensor, Role role, size_t) {
       if (!uses_bytes(role) || impl_of(tensor).is_wrapped_number()) return;
-      note(tensor.is_cuda() ? kernel : host, tensor, role == Role::kWritten);
+      note(tensor.is_cuda() || is_direct_ ? kernel : host, tensor, role == Role::kWritten);
     });
   }
 
-  void note_copy(Accessor kernel, const Stream& stream) const {
+  void note_copy(Accessor& kernel, const Stream& stream) {
     const Tensor &target = arguments_[0].toTensor(), &source = arguments_[1].toTensor();
     if (!target.numel()) return;
     if (target.is_cuda() && source.is_cuda()) {
       // Between two devices, their current streams wait for each other.
       Stream other = current_stream(target.get_device());
       if (other != stream) wait_stream(stream, other);
+      kernel.may_be_late &= other == stream;
       note_arguments(kernel);
       if (other != stream) wait_stream(other, stream);
       return;
@@ -247,14 +245,10 @@ class Launch {
     const Tensor& on_host = target.is_cuda() ? source : target;
     if (!on_host.is_cpu()) return;
     bool non_blocking = arguments_[2].toBool();
-    bool is_direct = on_host.is_non_overlapping_and_dense() && is_pinned(on_host.storage().data());
-    kernel.holds_host = !non_blocking || (!is_direct && target.is_cpu());
-    if (is_direct) {
-      kernel.touch(source, false);
-      kernel.touch(target, true);
-    } else {
-      note_arguments(kernel);  // The host stages other memory itself, so it waits for a download.
-    }
+    // The host stages other memory itself, so it waits for a download.
+    is_direct_ = on_host.is_non_overlapping_and_dense() && is_pinned(on_host.storage().data());
+    kernel.holds_host = !non_blocking || (!is_direct_ && target.is_cpu());
+    note_arguments(kernel);
     if (kernel.holds_host) synchronize(stream);
   }
 
@@ -278,6 +272,7 @@ class Launch {
   Plan plan_;
   ArrayRef<IValue> arguments_;
   Twins twins_;
+  bool is_direct_ = false;  // it is a copy in which the device itself uses pinned memory
 };
 
 // Where kernels.py keeps a second way to run an operator, for arguments that only CUDA accepts.

@@ -11,6 +11,26 @@ inline auto& sparse(const Tensor& tensor) {
   return static_cast<at::SparseTensorImpl&>(impl_of(tensor));
 }
 
+inline bool holds_tensors(const IValue& value) {
+  return value.isList() && (value.isTensorList() || value.isOptionalTensorList());
+}
+
+template <class Visit>
+void for_tensors(const IValue& value, const Visit& visit) {
+  if (value.isTensor() && value.toTensor().defined()) visit(value.toTensor());
+  if (!holds_tensors(value)) return;
+  for (auto& item : value.toListRef()) for_tensors(item, visit);
+}
+
+template <class Convert>
+IValue map_tensors(const IValue& value, const Convert& convert) {
+  if (value.isTensor() && value.toTensor().defined()) return convert(value.toTensor());
+  if (!holds_tensors(value)) return value;
+  impl::GenericList list(value.toList().elementType());
+  for (auto& item : value.toListRef()) list.push_back(map_tensors(item, convert));
+  return list;
+}
+
 inline void copy_geometry(const TensorImpl& from, TensorImpl& to) {
   to.set_sizes_and_strides(from.sizes(), from.strides(), from.storage_offset());
   if (from.is_conj() != to.is_conj()) to._set_conj(from.is_conj());
@@ -64,6 +84,12 @@ class Twins {
     }
     tensors_.push_back({ours, host});
     return host;
+  }
+
+  // Whether `host` lies over a device tensor.
+  bool is_twin(const Tensor& host) const {
+    auto is_its = [&](auto& pair) { return pair.ours.is_cuda() && pair.host.is_same(host); };
+    return std::any_of(tensors_.begin(), tensors_.end(), is_its);
   }
 
   Tensor lift(const Tensor& host) {
