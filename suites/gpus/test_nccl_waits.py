@@ -1,12 +1,15 @@
 """Deadlocks that streams make, and a host that runs on while its kernels wait for a call."""
 
 import copy
+import time
+from datetime import timedelta
 
 import pytest
 import torch
 import torch.distributed as dist
 
 import rankwise
+from rankwise.devices import virtual
 from suites.gpus.test_nccl_order import full, only_virtual, run, start
 
 BACKENDS = ["nccl-only", pytest.param("threads", marks=only_virtual)]
@@ -118,6 +121,23 @@ def after_its_storage_is_freed(box):
     return total
 
 
+def before_its_argument_grows(box):
+    other = full(2)
+    product = box * other
+    other.resize_(1000).zero_()
+    return product
+
+
+def in_many_views(box):
+    """Were each to wait by itself, they would outlast the test's timeout."""
+    return [box[index % 4].neg() for index in range(200)]
+
+
+def in_half_precision(box):
+    with torch.autocast("cuda"):
+        return box.half().softmax(0)
+
+
 def a_training_step(box):
     model = torch.nn.Sequential(
         torch.nn.Linear(4, 8, device="cuda"), torch.nn.LayerNorm(8, device="cuda"), torch.nn.GELU()
@@ -134,6 +154,9 @@ USES = [
     with_random_numbers,
     through_pinned_memory,
     after_its_storage_is_freed,
+    before_its_argument_grows,
+    in_many_views,
+    in_half_precision,
     a_training_step,
 ]
 
@@ -183,6 +206,56 @@ def test_a_kernel_that_fails_later_fails_the_test(backend):
     with pytest.raises(rankwise.RankFailure, match="index_select failed after the host") as failure:
         run(an_index_arrives_out_of_range, backend=backend)
     assert failure.value.kind == "error"
+
+
+def a_slow_sender(use):
+    rank, box = connected(), full(1)
+    if rank == 1:
+        time.sleep(0.7)  # longer than a kernel is waited for
+        dist.send(full(3), 0)
+        return
+    dist.recv(box, 1)
+    use(box)
+
+
+def an_empty_out_is_grown(box):
+    other = full(2)
+    product = box * other
+    torch.neg(full(1), out=other.resize_(0))
+    assert product.tolist() == [6] * 4
+
+
+def a_pinned_buffer_is_used_twice(box):
+    pinned = torch.zeros(4, pin_memory=True)
+    first = pinned.copy_(box, non_blocking=True).to("cuda", non_blocking=True)
+    time.sleep(0.7)  # the values arrive, and the host does not synchronise
+    second = pinned.copy_(box * 2, non_blocking=True).to("cuda", non_blocking=True)
+    assert (first + second).tolist() == [9] * 4
+
+
+@pytest.mark.parametrize("use", [an_empty_out_is_grown, a_pinned_buffer_is_used_twice])
+def test_a_queued_kernel_keeps_its_place_in_the_stream(use):
+    run(a_slow_sender, use, backend="threads" if virtual.installed() else "nccl-only")
+
+
+def the_call_fails_and_its_group_goes():
+    rank, box = connected(), full(1)
+    if rank == 1:
+        time.sleep(0.7)
+        with pytest.raises(dist.DistBackendError):
+            dist.isend(torch.ones(5, device="cuda"), 0).wait(timedelta(seconds=30))
+        return
+    dist.recv(box, 1)
+    result = box + 1
+    time.sleep(0.7)
+    dist.destroy_process_group()
+    result.tolist()
+
+
+@only_virtual  # real GPUs hang, or give wrong values
+def test_a_kernel_whose_call_failed_gives_no_values():
+    with pytest.raises(rankwise.RankFailure, match="Ranks disagree"):
+        run(the_call_fails_and_its_group_goes, backend="threads", check=False)
 
 
 def read_later(box):

@@ -33,6 +33,7 @@ class Task:
     started: bool = False
     done: bool = False
     error: str = ""
+    is_overdue: bool = False  # a kernel has waited for it in vain
     followers: list["Runner"] = field(default_factory=list)  # whose next task is behind it
 
 
@@ -79,6 +80,7 @@ class Communicator(Runner):
         seconds: float | None,
     ) -> None:
         self.error = ""  # once it is set, no call runs any more
+        self.has_raised = False  # that error
         self._network, self._rank = network, rank
         self._wake = network.waker()
         self._tasks: deque[Task] = deque()

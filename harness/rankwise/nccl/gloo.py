@@ -14,7 +14,6 @@ from rankwise.dispatch.hooks import Stage
 from rankwise.dispatch.internals import CPU_KEYS, SPARSE_CPU_KEYS, Future
 from rankwise.nccl import gloo_streams, internals
 from rankwise.nccl.checks import tensors_of
-from rankwise.nccl.streams import jobs_ahead
 
 __tracebackhide__ = True
 
@@ -47,7 +46,7 @@ def _launch_on_host_views(proceed: calls.Proceed, call: calls.Call) -> dist.Work
             f"{call.operation.op}: unsupported device type cuda. Gloo has this call only for CPU "
             "tensors. Use nccl, or move them to the CPU."
         )
-    _await_earlier_calls(tensors[0].device)
+    virtual.finish_ahead(tensors[0].device, early=call.argument("async_op", True))
     copies: list[tuple[torch.Tensor, torch.Tensor]] = []
 
     def lower(value: Any) -> Any:
@@ -74,13 +73,6 @@ def _launch_on_host_views(proceed: calls.Proceed, call: calls.Call) -> dist.Work
                 with torch.no_grad():
                     tensor.copy_(copy)
     return work
-
-
-def _await_earlier_calls(device: torch.device) -> None:
-    """NCCL's calls on the current stream may still be filling the tensors."""
-    for job in jobs_ahead(device):
-        job.wait()
-        job.end()
 
 
 def _give_device_tensors(proceed: waits.Method, handle: object) -> object:

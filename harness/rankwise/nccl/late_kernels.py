@@ -5,8 +5,10 @@ The host first waits a moment. That is nearly always enough, and a queued kernel
 
 from collections.abc import Callable, Sequence
 
+import torch.distributed as dist
+
 from rankwise.devices import virtual
-from rankwise.nccl.communicator import Runner, Task
+from rankwise.nccl.communicator import Communicator, Runner, Task
 from rankwise.nccl.network import Network
 from rankwise.nccl.streams import MOST_QUEUED, place, tasks_of
 
@@ -22,15 +24,15 @@ class _Kernel(Runner):
         self._network, self._run = network, run
         self._wake = network.waker()
         self.task = Task(self, (), ())
+        self.failed: Communicator | None = None  # the one that never brought its arguments
         self._error = ""
 
     def run_tasks(self) -> None:
         task = self.task
         if task.done or not self.may_start(task):
             return
-        # After a call has failed there are no arguments, and waiting for that call says why.
-        task.error = next((each.error for each in task.after if each.error), "")
-        self._error = self._run(not task.error)
+        self.failed = next(filter(None, map(_failed_communicator, task.after)), None)
+        self._error = self._run(self.failed is None)
         self.end(task)
         self._wake()
 
@@ -41,10 +43,20 @@ class _Kernel(Runner):
     def poll(self) -> bool:
         if not self.task.done:
             return False
+        if self.failed and not self.failed.has_raised:
+            self.failed.has_raised = True
+            raise dist.DistBackendError(self.failed.error)
         error, self._error = self._error, ""
         if error:
             raise RuntimeError(error)
         return True
+
+
+def _failed_communicator(task: Task) -> Communicator | None:
+    runner = task.runner
+    if isinstance(runner, _Kernel):
+        return runner.failed
+    return runner if isinstance(runner, Communicator) and task.error else None
 
 
 class Backlog:
@@ -57,11 +69,11 @@ class Backlog:
         unfinished = [task for task in tasks_of(needed) if not task.done]
         if not unfinished or len(unfinished) >= MOST_QUEUED:
             return False
-        if any(isinstance(task.runner, _Kernel) for task in unfinished):
-            return True
-        return not self._network().block(
-            lambda: all(task.done for task in unfinished), _PATIENCE_SECONDS
-        )
+        if not any(task.is_overdue for task in unfinished):
+            self._network().block(lambda: all(task.done for task in unfinished), _PATIENCE_SECONDS)
+        for task in unfinished:
+            task.is_overdue = True
+        return not all(task.done for task in unfinished)
 
     def add(self, number: int, run: Callable[[bool], str]) -> None:
         network = self._network()

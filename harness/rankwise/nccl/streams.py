@@ -140,6 +140,7 @@ class Queue:
         return task.done
 
     def _raise(self, error: str) -> NoReturn:
+        self._communicator.has_raised = True
         self.abort(error)
         raise dist.DistBackendError(error)
 
@@ -154,18 +155,9 @@ def tasks_of(jobs: Sequence[virtual.Job]) -> list[Task]:
     return [_tasks[job] for job in jobs if job in _tasks]
 
 
-def jobs_ahead(device: torch.device) -> list[virtual.Job]:
-    """The unfinished jobs that the device's current stream waits for, oldest first."""
-    marker = virtual.enqueue("nothing", torch.cuda.current_stream(device))
-    try:
-        return marker.predecessors()
-    finally:
-        marker.end()
-
-
 def tickets_ahead(device: torch.device) -> list[int]:
     """Those of each queue's last call that the current stream waits for, in whatever way."""
-    last = {task.runner: task for task in tasks_of(jobs_ahead(device))}
+    last = {task.runner: task for task in tasks_of(virtual.jobs_ahead(device))}
     return [ticket for task in last.values() if not task.done for ticket in task.tickets]
 
 

@@ -23,8 +23,8 @@ MOST = 0.4
 # The most that the gradients before a block may be off, beyond their dtype's rounding. Rounding can
 # grow past this, but nothing shows then that it began as rounding.
 _MOST_UNSEEN = 0.01
-# The most that parameters' errors may add by lying along their inputs. In half precision they are
-# mostly the dtype's own rounding, which does not, and the full amount would let any bug pass.
+# The most that parameters' errors may add by lying along their inputs. That is a worst case, and
+# after steps in half precision the full amount would let any bug pass.
 _MOST_ALIGNED = 0.05
 _EARLIER_STEPS = "earlier steps' rounding"
 _FEW = 16  # elements, which may all be small by chance, beside what they were computed from
@@ -61,7 +61,7 @@ class _Past:
 
     error: float = 0.0
     norm: float = 0.0
-    fan_in: int = 1  # the elements of one row
+    aligned: float = 0.0  # the random error that could move outputs as far as this one can
     inherited: float = 0.0  # from before the block, and so also in the optimiser's state
     gradient_errors: float = 0.0
     largest_gradient: float = 0.0
@@ -146,7 +146,7 @@ class Tolerance:
         for pasts in modules.values():
             norm = math.hypot(*(past.norm for past in pasts)) or 1
             random += [past.error / norm for past in pasts]
-            aligned += [past.error * math.sqrt(past.fan_in) / norm for past in pasts]
+            aligned += [past.aligned / norm for past in pasts]
         return max(4 * math.hypot(*random), min(4 * math.hypot(*aligned), _MOST_ALIGNED))
 
     @property
@@ -232,7 +232,8 @@ class Tolerance:
             past.measured.add(point.step)
         else:
             past.error, past.norm = measure.error, measure.norm
-            past.fan_in = math.prod(point.expected[0].shape[1:])
+            beyond_storing = max(measure.error - epsilon(_stored_as(point)) * measure.norm, 0.0)
+            past.aligned = beyond_storing * math.sqrt(math.prod(point.expected[0].shape[1:]))
             if point.kind is Pass.START and self._history.trained:
                 past.inherited = measure.error
 

@@ -167,3 +167,12 @@ def test_an_error_of_weights_that_lies_along_their_inputs_passes():
 def test_it_hides_no_small_bug_in_the_next_step():
     with pytest.raises(AssertionError, match="step 2, forward, 0\n"):
         step_and_evaluate(later_error=1e-3)
+
+
+def test_weights_that_were_only_cast_widen_nothing_by_their_fan_in():
+    torch.manual_seed(0)
+    reference = nn.Sequential(nn.Linear(1024, 1024), nn.Linear(1024, 16))
+    model, rows = copy.deepcopy(reference).half(), torch.randn(4, 1024)
+    model[1].register_forward_hook(lambda module, args, output: output * 1.02)
+    with differs(model, reference, "step 1, forward, 1\n"), torch.no_grad():
+        model(rows.half()), reference(rows)

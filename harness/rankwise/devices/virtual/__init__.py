@@ -5,7 +5,16 @@ Importing this package changes nothing in torch. `install()` does, for the life 
 
 from rankwise.devices.virtual.build import BuildError
 from rankwise.devices.virtual.installation import MAX_DEVICES, give_way_to_sim, install, installed
-from rankwise.devices.virtual.jobs import Backlog, Job, enqueue, track, use_backlog, waits_early
+from rankwise.devices.virtual.jobs import (
+    Backlog,
+    Job,
+    enqueue,
+    finish_ahead,
+    jobs_ahead,
+    track,
+    use_backlog,
+    waits_early,
+)
 from rankwise.devices.virtual.races import report_races, unchecked
 from rankwise.devices.virtual.state import RankContexts, reset
 from rankwise.devices.virtual.storage import host_view
@@ -18,10 +27,12 @@ __all__ = [
     "Job",
     "RankContexts",
     "enqueue",
+    "finish_ahead",
     "give_way_to_sim",
     "host_view",
     "install",
     "installed",
+    "jobs_ahead",
     "private_stream",
     "report_races",
     "reset",

@@ -7,7 +7,7 @@ from collections.abc import Callable
 import torch
 import torch.distributed as dist
 
-from rankwise.devices.virtual import internals, races, state, storage
+from rankwise.devices.virtual import internals, jobs, races, state, storage
 from rankwise.importing import after_import
 
 
@@ -34,9 +34,11 @@ def _write_back(write: Callable[[], None], shard: torch.Tensor) -> None:
     if shard.is_cuda:
         with internals.unobserved():
             now = storage.host_view(shard).view(torch.uint8).numpy()
+        jobs.finish_ahead(shard.device)
         before = now.tobytes()
         with races.unchecked():
             write()
+        jobs.finish_ahead(shard.device)
         if now.tobytes() == before:
             return
     write()

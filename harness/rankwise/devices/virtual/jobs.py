@@ -97,6 +97,24 @@ def enqueue(
     return job
 
 
+def jobs_ahead(device: torch.device) -> list[Job]:
+    """The unfinished jobs that the device's current stream waits for, oldest first."""
+    marker = enqueue("nothing", torch.cuda.current_stream(device))
+    try:
+        return marker.predecessors()
+    finally:
+        marker.end()
+
+
+def finish_ahead(device: torch.device, early: bool = True) -> None:
+    """Wait for those, before a host view is used. It is `early` if a GPU's host would not wait."""
+    numbers = [job.number for job in jobs_ahead(device)]
+    if early:
+        finish_early(numbers, may_be_late=False)
+    else:
+        finish(numbers, blocking=True)
+
+
 def finish(numbers: Sequence[int], blocking: bool) -> bool:
     """Wait for these jobs in turn, or only poll them. Returns whether all are over."""
     for number in numbers:

@@ -35,7 +35,7 @@ class Library:
     """Has each function as an attribute, once it is loaded."""
 
     def load(self, path: Path) -> None:
-        # They are all brief, so they keep the GIL.
+        # They keep the GIL. All are brief but a queued kernel, which is rare.
         loaded = ctypes.PyDLL(str(path))
         for name, (result, *arguments) in _SIGNATURES.items():
             function = getattr(loaded, name)

@@ -85,7 +85,7 @@ struct Accessor {
   }
 
   void touch(const Tensor& tensor, bool writes) const {
-    if (!tensor.numel()) return;
+    if (!tensor.numel()) return writes ? await_storage(tensor) : void();
     Block* block = block_of(tensor.storage().data_ptr());
     int64_t begin = reinterpret_cast<int64_t>(tensor.storage().data());
     begin += tensor.storage_offset() * tensor.itemsize();
@@ -117,6 +117,7 @@ struct Accessor {
       update_host_watch();
     }
     auto jobs = needed.ticks.empty() ? std::vector<int64_t>() : context->jobs_in(needed);
+    if (job || !jobs.empty()) access.detail->uploaded = {};  // Its bytes have yet to arrive.
     lock.unlock();
     auto report = [&](const char* how, const Access& earlier) {
       Stack stack{access.epoch, block ? slot_of(block->stream) : kHost};
@@ -132,6 +133,22 @@ struct Accessor {
   }
 
  private:
+  // A kernel may grow an empty `out` over bytes that jobs still use.
+  void await_storage(const Tensor& tensor) const {
+    Block* block = tensor.has_storage() ? block_of(tensor.storage().data_ptr()) : nullptr;
+    if (!block || job || slot == kHost) return;
+    Clock needed;
+    std::unique_lock lock(mutex);
+    for (auto& earlier : block->accesses) {
+      auto unfinished = context->jobs.find(earlier.job);
+      if (unfinished == context->jobs.end() || !context->precedes(earlier.moment, slot)) continue;
+      needed.join(unfinished->second.after);
+    }
+    auto jobs = context->jobs_in(needed);
+    lock.unlock();
+    if (!jobs.empty()) ask("finish_early", {jobs, false});
+  }
+
   // Finds the accesses that this one may race with, and the jobs whose values it needs.
   void add(const Access& access, std::vector<Access>& history, std::vector<Access>& unordered,
            Clock& needed) const {

@@ -4,7 +4,6 @@
 #include <ATen/Context.h>
 #include <ATen/ops/empty_like.h>
 #include <ATen/ops/native_dropout_backward.h>
-#include <c10/core/RefcountedDeleter.h>
 #include <pthread.h>
 
 #include <torch/csrc/distributed/c10d/reducer_timer.hpp>

@@ -54,7 +54,13 @@ inline Plan plan_of(const OperatorHandle& op, bool is_sparse) {
   return plans[is_sparse][name] = plan;
 }
 
+// Where kernels.py keeps a second way to run an operator, for arguments that only CUDA accepts.
+constexpr auto kSecondWay = DispatchKey::PrivateUse3;
 inline thread_local bool in_second_way = false;
+
+inline bool has_second_way(const OperatorHandle& op) {
+  return !in_second_way && op.hasKernelForDispatchKey(kSecondWay);
+}
 
 // One call of an operator on the device.
 class Launch {
@@ -95,7 +101,8 @@ class Launch {
     kernel.may_be_late = false;
     if (kernel.is_late) {
       if (queue(kernel, stack)) return stack;
-      note_arguments(kernel);  // This time it waits.
+      TORCH_CHECK(!has_second_way(op_));  // It is tried next, and may be queued in its turn.
+      note_arguments(kernel);             // This time it waits.
     }
     try {
       run_on_host(op_, host_keys, stack);
@@ -275,9 +282,6 @@ class Launch {
   bool is_direct_ = false;  // it is a copy in which the device itself uses pinned memory
 };
 
-// Where kernels.py keeps a second way to run an operator, for arguments that only CUDA accepts.
-constexpr auto kSecondWay = DispatchKey::PrivateUse3;
-
 inline void run_operator(const OperatorHandle& op, DispatchKeySet keys, Stack* stack) {
   bool is_sparse = keys.highestPriorityTypeId() == DispatchKey::SparseCUDA;
   if (!is_sparse && keys.highestPriorityTypeId() != DispatchKey::CUDA) ask("refuse_layout", {});
@@ -291,7 +295,7 @@ inline void run_operator(const OperatorHandle& op, DispatchKeySet keys, Stack* s
   try {
     results = launch.run(host_keys);
   } catch (const c10::Error&) {
-    if (in_second_way || !op.hasKernelForDispatchKey(kSecondWay)) throw;
+    if (!has_second_way(op)) throw;
     Raised retrying{in_second_way};
     return op.callBoxedForDispatchKey(kSecondWay, *stack);
   }

@@ -1,6 +1,8 @@
 // A kernel that is queued until its arguments arrive, so that the host can run on.
 #pragma once
 
+#include <c10/core/RefcountedDeleter.h>
+
 #include "accesses.h"
 #include "twins.h"
 
@@ -41,10 +43,14 @@ class LateKernel {
   template <class OnDevice>
   LateKernel(const OperatorHandle& op, const Stack& arguments, const OnDevice& on_device)
       : op_(op) {
+    std::map<StorageImpl*, Storage> kept;  // A later resize must not take their bytes away.
     for (auto& value : arguments) {
       arguments_.push_back(map_tensors(value, [&](const Tensor& tensor) {
-        if (on_device(tensor)) return lay_over(tensor.storage(), DispatchKey::CPU, tensor);
-        return impl_of(tensor).is_wrapped_number() ? tensor : copy_of(tensor);
+        if (impl_of(tensor).is_wrapped_number()) return tensor;
+        if (!on_device(tensor)) return copy_of(tensor);
+        Storage& memory = kept[tensor.storage().unsafeGetStorageImpl()];
+        if (!memory) memory = newStorageImplFromRefcountedDataPtr(tensor.storage());
+        return lay_over(memory, DispatchKey::CPU, tensor);
       }));
     }
   }
@@ -61,7 +67,11 @@ class LateKernel {
       if (value.isGenerator()) trial.back() = value.toGenerator().clone();
     }
     run_on_host(op_, DispatchKeySet(DispatchKey::CPU), trial);
-    for (auto& [blank, argument] : blanks) TORCH_CHECK(have_one_form(blank, argument));
+    bool follows_default_dtype = true;  // which may be another by the time that it runs
+    for (auto& [blank, argument] : blanks) {
+      TORCH_CHECK(have_one_form(blank, argument));
+      follows_default_dtype &= isIntegralType(argument.scalar_type(), true);
+    }
     for (auto& value : trial) {
       value = map_tensors(value, [&](const Tensor& result) {
         for (auto& [blank, argument] : blanks) {
@@ -69,6 +79,7 @@ class LateKernel {
           TORCH_CHECK(!result.is_alias_of(blank));
         }
         TORCH_CHECK(result.layout() == kStrided);
+        TORCH_CHECK(!follows_default_dtype || isIntegralType(result.scalar_type(), true));
         return results_.emplace_back(result);
       });
     }
