@@ -22,6 +22,7 @@ import pathlib, sys
 
 def pytest_unconfigure():
     assert "torch" not in sys.modules
+    assert "rankwise.verdict.events" not in sys.modules, "it brings half of the plugin's cost"
     ours = [module.__file__ for name, module in sys.modules.items() if name.startswith("rankwise")]
     pathlib.Path("loaded").write_text("\\n".join(ours))
 """

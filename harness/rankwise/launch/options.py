@@ -8,13 +8,15 @@ import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, fields, replace
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 from rankwise.backends import DEFAULT_BACKEND, Backend
 from rankwise.launch import settings
 from rankwise.launch.plan import PLAIN_ARGUMENTS, Selection
 from rankwise.launch.settings import SettingError
-from rankwise.verdict.injected import Target
+
+if TYPE_CHECKING:  # every pytest session loads this module, and few need what ranks say
+    from rankwise.verdict.injected import Target
 
 
 def _read_sizes(text: str) -> tuple[range, ...]:
@@ -64,7 +66,9 @@ def _read_seconds(text: str) -> float:
     return settings.read_timeout(seconds)
 
 
-def _read_target(text: str) -> Target:
+def _read_target(text: str) -> "Target":
+    from rankwise.verdict.injected import Target
+
     match = re.fullmatch(r"(\d+)\s*:\s*(\d+)", text)
     if match is None or int(match[2]) < 1:
         raise SettingError(
@@ -181,7 +185,7 @@ class Options:
         ),
     ] = 1
     fault: Annotated[
-        Target | None,
+        "Target | None",
         Option(
             "try only this point of rankwise.inject(), such as 1:3",
             "RANK:POINT",

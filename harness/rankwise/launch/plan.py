@@ -6,13 +6,15 @@ name (`launch/options.py`) is its default.
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from rankwise.backends import DEFAULT_BACKEND, Backend
 from rankwise.launch import settings
 from rankwise.launch.settings import RankRequest
-from rankwise.rank.messages import Layout
 from rankwise.verdict.text import count
+
+if TYPE_CHECKING:  # every pytest session loads this module, and few need what ranks say
+    from rankwise.rank.messages import Layout
 
 
 @dataclass(frozen=True)
@@ -35,7 +37,9 @@ class Plan:
         return f"{self.backend}-{self.size}ranks"
 
     @property
-    def layout(self) -> Layout:
+    def layout(self) -> "Layout":
+        from rankwise.rank.messages import Layout
+
         spawned = self.start == "spawn"
         return Layout(
             self.size, self.backend, self.device, self.init, self.nodes, spawned, self.virtual_gpus

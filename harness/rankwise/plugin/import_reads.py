@@ -8,11 +8,14 @@ import sys
 from collections import defaultdict
 from collections.abc import Callable
 from types import FrameType
+from typing import TYPE_CHECKING
 
 import pytest
 
 from rankwise.patching import Patch, patch
-from rankwise.verdict.events import SourceLine
+
+if TYPE_CHECKING:
+    from rankwise.verdict.events import SourceLine
 
 _OF_A_RANK = ("RANK", "LOCAL_RANK", "WORLD_SIZE")
 # Set wherever those are, and of no interest: a line that reads it is copying the whole environment.
@@ -47,7 +50,7 @@ class ImportReads:
             self._patch = None
 
     @property
-    def in_users_code(self) -> SourceLine | None:
+    def in_users_code(self) -> "SourceLine | None":
         """The first such line that is no library's."""
         return next((line for line in self._lines() if line in self._users_own), None)
 
@@ -63,11 +66,11 @@ class ImportReads:
         )
         return [notice] if lines else []
 
-    def _lines(self) -> list[SourceLine]:
+    def _lines(self) -> "list[SourceLine]":
         copies = {line for line, names in self._names.items() if _BYSTANDER in names}
         return [line for line in self._names if line not in copies and self._read_at(line)]
 
-    def _read_at(self, line: SourceLine) -> list[str]:
+    def _read_at(self, line: "SourceLine") -> list[str]:
         return [name for name in _OF_A_RANK if name in self._names[line]]
 
     def _note(self, name: str, caller: FrameType) -> None:
