@@ -4,19 +4,13 @@ from collections.abc import Iterator
 from functools import partial
 
 from benchmarks.stopwatch import time_pytest
-from benchmarks.table import Row, interleave, show
+from benchmarks.table import Row, beside, interleave, show
 
 ours = partial(time_pytest, "ours")
 
 
 def peer(subject, **options):
     return time_pytest(subject, "-p", "no:rankwise", **options)
-
-
-def beside(theirs, *timers, rounds):
-    """The seconds of each timer, and then those of the one peer that they took turns with."""
-    by_round, peers = interleave(lambda: [timer() for timer in timers], theirs, rounds)
-    return *map(list, zip(*by_round, strict=True)), peers
 
 
 def daily_loop():

@@ -46,6 +46,12 @@ def interleave(
     return times
 
 
+def beside(theirs, *timers, rounds):
+    """The seconds of each timer, and then those of the one peer that they took turns with."""
+    by_round, peers = interleave(lambda: [timer() for timer in timers], theirs, rounds)
+    return *map(list, zip(*by_round, strict=True)), peers
+
+
 def duration(seconds: float) -> str:
     for unit, scale in (("s", 1.0), ("ms", 1e-3)):
         if abs(seconds) >= scale:

@@ -5,6 +5,7 @@ import pickle
 import subprocess
 import sys
 import threading
+from pathlib import Path
 
 import pytest
 import torch
@@ -33,6 +34,20 @@ def python(folder, *arguments, **options):
         timeout=300,
         **options,
     )
+
+
+def scheduling_policies():
+    tasks = Path("/proc/self/task").iterdir()
+    of_gloo = [int(task.name) for task in tasks if "gloo" in (task / "comm").read_text()]
+    assert of_gloo
+    return {os.sched_getscheduler(thread) for thread in (0, *of_gloo)}
+
+
+@pytest.mark.skipif("sys.platform != 'linux'", reason="the policy is Linux's")
+def test_ranks_and_gloos_threads_are_scheduled_as_a_batch_job_and_their_caller_is_not():
+    before = os.sched_getscheduler(0)
+    assert rankwise.run(scheduling_policies) == [{os.SCHED_BATCH}] * 2
+    assert os.sched_getscheduler(0) == before
 
 
 @pytest.mark.parametrize("backend", ["gloo", "threads"])

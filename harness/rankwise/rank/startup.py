@@ -7,6 +7,7 @@ only the tests that need it, and those get one plain error.
 import functools
 import os
 import socket
+import sys
 import traceback
 from collections.abc import Sequence
 from contextlib import suppress
@@ -29,6 +30,7 @@ def become_rank_process(runner: Runner, fds: Sequence[int]) -> NoReturn:
         for fd in fds:
             os.set_inheritable(fd, False)
         stdio.replace_streams()
+        _wake_without_preempting()
         channel = Channel(socket.socket(fileno=fds[0]))
         placement: Placement = channel.receive()
         listener = socket.socket(fileno=fds[2]) if fds[2:] else None
@@ -53,6 +55,17 @@ def load_rank_process() -> "type[RankProcess]":
         torch_internals.check_names()
         find_operators()
     return RankProcess
+
+
+def _wake_without_preempting() -> None:
+    """Have Linux let the running thread go on when one of this process wakes, as in a batch job.
+
+    Else gloo's reader takes the core from a sender that holds their connection's lock, and spins
+    on that lock. Where ranks have few cores, that doubles the time of a small collective.
+    """
+    if sys.platform == "linux" and os.sched_getscheduler(0) == os.SCHED_OTHER:
+        with suppress(OSError):  # a sandbox may have no other policy
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
 
 def _choose_class(placement: Placement) -> "type[RankProcess]":
