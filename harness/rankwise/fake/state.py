@@ -200,10 +200,9 @@ class Environment:
         self._environ._data = self._environb._data = own
         for name in before.keys() - own.keys():
             os.unsetenv(name)
-        # A copy, because a rank's helper thread may set a variable meanwhile.
-        for name, value in own.copy().items():
-            if before.get(name) != value:
-                os.putenv(name, value)
+        # This keeps the GIL throughout, so no helper thread of a rank can set a variable meanwhile.
+        for name, value in own.items() - before.items():
+            os.putenv(name, value)
 
 
 def _directory() -> str | None:

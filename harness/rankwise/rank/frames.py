@@ -3,7 +3,6 @@
 `test_canaries.py` fails when a library moves a file or a function that is named here.
 """
 
-import gc
 import linecache
 import os
 import re
@@ -15,6 +14,7 @@ from enum import Enum, auto
 from functools import cache, lru_cache
 from types import CodeType, FrameType
 
+from rankwise.rank.collector import collector_paused
 from rankwise.verdict.events import SourceLine, Stack
 
 _OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep
@@ -77,13 +77,8 @@ def of_threads() -> dict[int, list[FrameType]]:
     Python 3.11 makes a frame's object on demand, which may start a collection. A finaliser can then
     let the other thread return from that frame, and the walk would read freed memory.
     """
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
+    with collector_paused():
         return {thread: list(outwards(frame)) for thread, frame in sys._current_frames().items()}
-    finally:
-        if was_enabled:
-            gc.enable()
 
 
 def snapshot() -> dict[int, list[Step]]:

@@ -17,6 +17,7 @@ from torch.distributed import distributed_c10d
 
 from rankwise.devices.gpus import visible_gpus
 from rankwise.rank import torch_internals
+from rankwise.rank.collector import collector_paused
 from rankwise.rank.context import Runner
 from rankwise.rank.messages import Layout
 from rankwise.rank.torch_internals import COMPILER_MODULES, DYNAMO
@@ -88,10 +89,7 @@ def _loading() -> Iterator[None]:
 
     A collection writes to every object that it visits, which would copy the whole heap.
     """
-    was_enabled = gc.isenabled()
-    gc.disable()
-    with suppress(Exception):
-        yield
-    gc.freeze()
-    if was_enabled:
-        gc.enable()
+    with collector_paused():
+        with suppress(Exception):
+            yield
+        gc.freeze()

@@ -64,7 +64,7 @@ class Twins:
     """
 
     def __init__(self, build, units=(), *, width=4, loss=squares, **options):
-        torch.manual_seed(0)
+        torch.default_generator.manual_seed(0)  # torch.manual_seed also formats the stack
         self.plain = build()
         self.model = copy.deepcopy(self.plain)
         self.strategy = options.get("strategy", "full_shard")
