@@ -85,7 +85,7 @@ def test_the_command_on_the_front_page_reads_as_shown(tmp_path):
         text=True,
     )
     output = finished.stdout + finished.stderr
-    assert finished.returncode == 1, output
+    assert finished.returncode == 1 and "Traceback" not in output, output
     assert_shown(report, output)
 
 

@@ -120,6 +120,22 @@ def test_a_script_ends_as_its_interpreter_would():
     assert gzip.decompress(Path("1.gz").read_bytes()) == b"never closed"
 
 
+def test_a_script_may_end_with_work_on_its_gpu():
+    body = """
+        import torch, torch.distributed as dist
+        dist.init_process_group("nccl")
+        dist.all_reduce(torch.ones(1, device=f"cuda:{dist.get_rank()}"))
+    """
+    words = ["--ranks=2", "--virtual-gpus=2", write("train.py", body, start="")]
+    finished = subprocess.run(
+        [sys.executable, "-m", "rankwise", *words],
+        env=environment(Path.cwd()),
+        capture_output=True,
+        text=True,
+    )
+    assert finished.returncode == 0, finished.stdout + finished.stderr
+
+
 @pytest.mark.parametrize("words", [["train.py"], ["-m", "train"]])
 def test_main_has_the_module_of_builtins_and_its_globals_are_dropped(words):
     body = """

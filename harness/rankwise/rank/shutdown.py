@@ -6,6 +6,7 @@ import gc
 import io
 import os
 import threading
+import weakref
 from contextlib import suppress
 from types import ModuleType
 from typing import NoReturn
@@ -23,8 +24,25 @@ class LeftAtOnce(BaseException):
 def run_exit_steps() -> None:
     """Wait for the script's threads, call its exit handlers, and write out its files."""
     threading._shutdown()  # type: ignore[attr-defined]
+    _keep_kernels()
     atexit._run_exitfuncs()
     finish_files()
+
+
+def exit_finalizers() -> list[weakref.finalize]:  # type: ignore[type-arg]
+    """Those that run when this process ends, such as a `TemporaryDirectory`'s."""
+    registry = weakref.finalize._registry  # type: ignore[attr-defined]
+    return [each for each in list(registry) if each.atexit]
+
+
+def _keep_kernels() -> None:
+    """torch withdraws every Python kernel at exit, but the rank has yet to finish its GPU work."""
+    from torch.library import Library
+
+    for finalizer in exit_finalizers():
+        watched = finalizer.peek()
+        if watched and issubclass(type(watched[0]), Library):
+            finalizer.atexit = False
 
 
 def clear_globals(module: ModuleType) -> None:

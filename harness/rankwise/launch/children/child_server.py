@@ -24,6 +24,7 @@ from rankwise.launch.children.head_start import HeadStart
 from rankwise.launch.children.imports import Imports, Inputs
 from rankwise.launch.fork_server import ForkServer, become_template
 from rankwise.rank.context import NoTasks
+from rankwise.rank.shutdown import exit_finalizers
 
 OWN_FDS = 6  # of a `StartChild`
 
@@ -68,7 +69,7 @@ class _ChildServer(ForkServer):
         self._sentinels: dict[int, int] = {}  # by pid
         self._handlers: dict[int, Any] = {}
         self._files: list[io.IOBase] = []
-        self._finalizers = internals.exit_finalizers()
+        self._finalizers = exit_finalizers()
 
     def end_everything(self) -> None:
         super().end_everything()
@@ -91,7 +92,7 @@ class _ChildServer(ForkServer):
             self._why_not_forked = "importing them registers an exit handler"
         self._handlers = {each: signal.getsignal(each) for each in (signal.SIGCHLD, signal.SIGTERM)}
         # What they clean up is shared by all children, so the first to end must not.
-        self._finalizers = internals.exit_finalizers()
+        self._finalizers = exit_finalizers()
         for finalizer in self._finalizers:
             finalizer.atexit = False
         why_not = self._why_not_forked

@@ -138,8 +138,3 @@ def run_child(data: int, parent: int, tracker: int, inherited: list[int]) -> int
     _opened(resource_tracker)._resource_tracker._fd = tracker
     _opened(forkserver)._forkserver._inherited_fds = inherited
     return int(_opened(spawn)._main(data, parent))
-
-
-def exit_finalizers() -> list[weakref.finalize]:  # type: ignore[type-arg]
-    """Those that run when this process ends, such as a `TemporaryDirectory`'s."""
-    return [each for each in list(_opened(weakref.finalize)._registry) if each.atexit]
