@@ -61,6 +61,7 @@ class _Past:
 
     error: float = 0.0
     norm: float = 0.0
+    cast: float = 0.0  # its error before any step, which is random
     aligned: float = 0.0  # the random error that could move outputs as far as this one can
     inherited: float = 0.0  # from before the block, and so also in the optimiser's state
     gradient_errors: float = 0.0
@@ -232,10 +233,12 @@ class Tolerance:
             past.measured.add(point.step)
         else:
             past.error, past.norm = measure.error, measure.norm
-            beyond_storing = max(measure.error - epsilon(_stored_as(point)) * measure.norm, 0.0)
-            past.aligned = beyond_storing * math.sqrt(math.prod(point.expected[0].shape[1:]))
             if point.kind is Pass.START and self._history.trained:
                 past.inherited = measure.error
+            elif point.kind is Pass.START:
+                past.cast = measure.error
+            fan_in = math.prod(point.expected[0].shape[1:])
+            past.aligned = math.sqrt(fan_in * max(measure.error**2 - past.cast**2, 0.0))
 
     def _for_outputs(self, points: Sequence[Point]) -> list[Allowance]:
         self._outputs = []

@@ -176,3 +176,20 @@ def test_weights_that_were_only_cast_widen_nothing_by_their_fan_in():
     model[1].register_forward_hook(lambda module, args, output: output * 1.02)
     with differs(model, reference, "step 1, forward, 1\n"), torch.no_grad():
         model(rows.half()), reference(rows)
+
+
+@pytest.mark.parametrize("rate", [1e-4, 1e-3])
+def test_updates_that_bfloat16_rounds_away_pass(rate):
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(4096, 16), nn.Linear(16, 16)).bfloat16()
+    reference = copy.deepcopy(model).float()
+    rows = (torch.randn(4096) + torch.randn(8, 4096) / 10).bfloat16()
+    optimizer = torch.optim.SGD(model.parameters(), lr=rate)
+    its_optimizer = torch.optim.SGD(reference.parameters(), lr=rate)
+    with rankwise.compare(model, reference):
+        for _ in range(3):
+            model(rows).float().square().mean().backward()
+            reference(rows.float()).square().mean().backward()
+            for each in (optimizer, its_optimizer):
+                each.step()
+                each.zero_grad()
