@@ -46,7 +46,8 @@ def scheduling_policies():
 @pytest.mark.skipif("sys.platform != 'linux'", reason="the policy is Linux's")
 def test_ranks_and_gloos_threads_are_scheduled_as_a_batch_job_and_their_caller_is_not():
     before = os.sched_getscheduler(0)
-    assert rankwise.run(scheduling_policies) == [{os.SCHED_BATCH}] * 2
+    expected = os.SCHED_BATCH if before == os.SCHED_OTHER else before
+    assert rankwise.run(scheduling_policies) == [{expected}] * 2
     assert os.sched_getscheduler(0) == before
 
 

@@ -63,8 +63,8 @@ def _wake_without_preempting() -> None:
     Else gloo's reader takes the core from a sender that holds their connection's lock, and spins
     on that lock. Where ranks have few cores, that doubles the time of a small collective.
     """
-    if sys.platform == "linux" and os.sched_getscheduler(0) == os.SCHED_OTHER:
-        with suppress(OSError):  # a sandbox may have no other policy
+    with suppress(OSError):  # a sandbox may have no policies
+        if sys.platform == "linux" and os.sched_getscheduler(0) == os.SCHED_OTHER:
             os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
 
