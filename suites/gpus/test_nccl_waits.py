@@ -114,6 +114,19 @@ def through_pinned_memory(box):
     return pinned, pinned.to("cuda", non_blocking=True) + 1
 
 
+def into_shared_memory(box):
+    """As a checkpoint is staged."""
+    shared, runtime = torch.zeros(4).share_memory_(), torch.cuda.cudart()
+    runtime.cudaHostRegister(shared.data_ptr(), shared.nbytes, 1)
+    assert shared.copy_(box, non_blocking=True).is_shared()
+    return shared
+
+
+def with_an_empty_view(box):
+    box[4:].zero_()
+    return box.neg()
+
+
 def after_its_storage_is_freed(box):
     doubled = box * 2
     total = doubled.sum()
@@ -153,6 +166,8 @@ USES = [
     with_a_number_that_changes,
     with_random_numbers,
     through_pinned_memory,
+    into_shared_memory,
+    with_an_empty_view,
     after_its_storage_is_freed,
     before_its_argument_grows,
     in_many_views,
@@ -236,6 +251,37 @@ def a_pinned_buffer_is_used_twice(box):
 @pytest.mark.parametrize("use", [an_empty_out_is_grown, a_pinned_buffer_is_used_twice])
 def test_a_queued_kernel_keeps_its_place_in_the_stream(use):
     run(a_slow_sender, use, backend="threads" if virtual.installed() else "nccl-only")
+
+
+def a_pinned_buffer_is_refilled(box):
+    pinned = torch.zeros(4, pin_memory=True)
+    array = pinned.numpy()
+    box.copy_(pinned, non_blocking=True)
+    array[:] = 7
+    pinned.to("cuda", non_blocking=True)
+
+
+@only_virtual
+def test_the_source_of_a_queued_upload_may_not_be_refilled():
+    with pytest.raises(rankwise.RankFailure) as failure:
+        run(a_slow_sender, a_pinned_buffer_is_refilled, backend="threads")
+    assert failure.value.kind == "race"
+
+
+def the_group_is_aborted():
+    rank, box = connected(), full(1)
+    hosts = dist.new_group(backend="gloo")
+    if rank == 0:
+        dist.recv(box, 1)
+        box.add_(1)
+    dist.barrier(hosts)
+    dist.group.WORLD.abort()
+    torch.cuda.synchronize()
+    return (full(1) * 2).tolist()
+
+
+def test_the_gpu_goes_on_once_the_call_before_a_kernel_is_aborted():
+    assert run(the_group_is_aborted, check=False) == [[2] * 4] * 2
 
 
 def the_call_fails_and_its_group_goes():

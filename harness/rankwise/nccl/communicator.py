@@ -80,7 +80,7 @@ class Communicator(Runner):
         seconds: float | None,
     ) -> None:
         self.error = ""  # once it is set, no call runs any more
-        self.has_raised = False  # that error
+        self.is_known_to_host = False  # that error: it was raised, or the host asked for it
         self._network, self._rank = network, rank
         self._wake = network.waker()
         self._tasks: deque[Task] = deque()

@@ -43,8 +43,8 @@ class _Kernel(Runner):
     def poll(self) -> bool:
         if not self.task.done:
             return False
-        if self.failed and not self.failed.has_raised:
-            self.failed.has_raised = True
+        if self.failed and not self.failed.is_known_to_host:
+            self.failed.is_known_to_host = True
             raise dist.DistBackendError(self.failed.error)
         error, self._error = self._error, ""
         if error:

@@ -109,6 +109,8 @@ class Queue:
             self._stream.synchronize()
 
     def abort(self, reason: str) -> None:
+        if not self._communicator.error:
+            self._communicator.is_known_to_host = True
         self._communicator.close(reason)
         while self._jobs:
             self._jobs.popleft().end()
@@ -140,7 +142,7 @@ class Queue:
         return task.done
 
     def _raise(self, error: str) -> NoReturn:
-        self._communicator.has_raised = True
+        self._communicator.is_known_to_host = True
         self.abort(error)
         raise dist.DistBackendError(error)
 

@@ -85,7 +85,7 @@ struct Accessor {
   }
 
   void touch(const Tensor& tensor, bool writes) const {
-    if (!tensor.numel()) return writes ? await_storage(tensor) : void();
+    if (!tensor.numel()) return;
     Block* block = block_of(tensor.storage().data_ptr());
     int64_t begin = reinterpret_cast<int64_t>(tensor.storage().data());
     begin += tensor.storage_offset() * tensor.itemsize();
@@ -117,7 +117,7 @@ struct Accessor {
       update_host_watch();
     }
     auto jobs = needed.ticks.empty() ? std::vector<int64_t>() : context->jobs_in(needed);
-    if (job || !jobs.empty()) access.detail->uploaded = {};  // Its bytes have yet to arrive.
+    if (!jobs.empty()) access.detail->uploaded = {};  // Its bytes have yet to arrive.
     lock.unlock();
     auto report = [&](const char* how, const Access& earlier) {
       Stack stack{access.epoch, block ? slot_of(block->stream) : kHost};
@@ -127,12 +127,11 @@ struct Accessor {
     };
     if (refilled) report("refilled", *refilled);
     for (auto& earlier : unordered) report("unordered", earlier);
-    if (jobs.empty() || (may_be_late && is_late)) return;
+    if (job || jobs.empty() || (may_be_late && is_late)) return;
     if (holds_host) return void(ask("finish", {jobs, true}));
     is_late = !ask("finish_early", {jobs, may_be_late})[0].toBool();
   }
 
- private:
   // A kernel may grow an empty `out` over bytes that jobs still use.
   void await_storage(const Tensor& tensor) const {
     Block* block = tensor.has_storage() ? block_of(tensor.storage().data_ptr()) : nullptr;
@@ -149,6 +148,7 @@ struct Accessor {
     if (!jobs.empty()) ask("finish_early", {jobs, false});
   }
 
+ private:
   // Finds the accesses that this one may race with, and the jobs whose values it needs.
   void add(const Access& access, std::vector<Access>& history, std::vector<Access>& unordered,
            Clock& needed) const {
@@ -167,7 +167,7 @@ struct Accessor {
         return false;
       }
       if (!is_unfinished(earlier)) return replaces(kept, earlier);
-      if (conflicts && !job) needed.join(context->jobs.at(earlier.job).after);
+      if (conflicts) needed.join(context->jobs.at(earlier.job).after);
       return false;
     });
     if (slot == kHost) return;  // It is over before anything else is launched.

@@ -231,8 +231,10 @@ class Launch {
 
   void note_arguments(const Accessor& kernel) const {
     Accessor host{kernel.name, kHost, 0, kernel.site};
-    for_arguments([&](const Tensor& tensor, Role role, size_t) {
+    for_arguments([&](const Tensor& tensor, Role role, size_t position) {
       if (!uses_bytes(role) || impl_of(tensor).is_wrapped_number()) return;
+      bool may_grow = !tensor.numel() && op_.schema().arguments()[position].is_out();
+      if (may_grow) return kernel.await_storage(tensor);
       note(tensor.is_cuda() || is_direct_ ? kernel : host, tensor, role == Role::kWritten);
     });
   }

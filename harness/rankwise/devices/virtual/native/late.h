@@ -48,8 +48,10 @@ class LateKernel {
       arguments_.push_back(map_tensors(value, [&](const Tensor& tensor) {
         if (impl_of(tensor).is_wrapped_number()) return tensor;
         if (!on_device(tensor)) return copy_of(tensor);
-        Storage& memory = kept[tensor.storage().unsafeGetStorageImpl()];
-        if (!memory) memory = newStorageImplFromRefcountedDataPtr(tensor.storage());
+        const Storage& own = tensor.storage();
+        if (!own.resizable() || !own.allocator()) return lay_over(own, DispatchKey::CPU, tensor);
+        Storage& memory = kept[own.unsafeGetStorageImpl()];
+        if (!memory) memory = newStorageImplFromRefcountedDataPtr(own);
         return lay_over(memory, DispatchKey::CPU, tensor);
       }));
     }
