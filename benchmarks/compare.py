@@ -2,7 +2,6 @@
 
 import copy
 import gc
-import resource
 import statistics
 import tempfile
 import time
@@ -17,6 +16,7 @@ import torch.distributed as dist
 import torch.multiprocessing
 
 import rankwise
+from benchmarks.memory import peak_bytes
 from benchmarks.params import BATCH, LENGTH, Transformer
 from benchmarks.table import Row, duration, interleave, show
 
@@ -73,10 +73,6 @@ class Twins:
                 optimizer.zero_grad()
         dist.barrier()
         return time.perf_counter() - start
-
-
-def peak_bytes() -> int:
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
 
 
 def run_rank(rank: int, folder: Path, shape: tuple[int, int, int], runtime: str) -> None:

@@ -2,13 +2,13 @@
 
 import copy
 import multiprocessing
-import resource
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 
 import torch
 
+from benchmarks.memory import peak_bytes
 from benchmarks.params import BATCH, LARGE, LENGTH, Transformer
 from benchmarks.table import Row, interleave, show
 from rankwise.devices import virtual
@@ -74,7 +74,7 @@ def measure() -> list[Row]:
     return [*found, Row("Virtual GPU: step of the 10M transformer", "the CPU", 1.3, *seconds)]
 
 
-def peak_kilobytes(checkpoints: tuple[int, ...]) -> list[int]:
+def peak_memory(checkpoints: tuple[int, ...]) -> list[int]:
     """The process's peak memory after so many operators, during which the host never waits."""
     install()
     data, total = torch.ones(checkpoints[-1], device="cuda"), torch.zeros(4, device="cuda")
@@ -87,7 +87,7 @@ def peak_kilobytes(checkpoints: tuple[int, ...]) -> list[int]:
         main.wait_stream(side)
         total.add_(part.sin().neg())
         if done in checkpoints:
-            peaks.append(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss)
+            peaks.append(peak_bytes())
     return peaks
 
 
@@ -102,10 +102,10 @@ def rows() -> Iterator[Row]:
 
 
 def main() -> None:
-    early, late = apart(peak_kilobytes, (100_000, 1_000_000))
+    early, late = apart(peak_memory, (100_000, 1_000_000))
     print("| Virtual GPU | Peak memory after 100,000 operators | After 1,000,000 |")
     print("|---|---|---|")
-    print(f"| 32 streams, no synchronisation | {early / 1024:.1f} MB | {late / 1024:.1f} MB |")
+    print(f"| 32 streams, no synchronisation | {early / 1e6:.1f} MB | {late / 1e6:.1f} MB |")
 
 
 if __name__ == "__main__":
