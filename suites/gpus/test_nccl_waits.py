@@ -2,6 +2,7 @@
 
 import copy
 import time
+import weakref
 from datetime import timedelta
 
 import pytest
@@ -118,6 +119,7 @@ def into_shared_memory(box):
     """As a checkpoint is staged."""
     shared, runtime = torch.zeros(4).share_memory_(), torch.cuda.cudart()
     runtime.cudaHostRegister(shared.data_ptr(), shared.nbytes, 1)
+    weakref.finalize(shared, runtime.cudaHostUnregister, shared.data_ptr())
     assert shared.copy_(box, non_blocking=True).is_shared()
     return shared
 

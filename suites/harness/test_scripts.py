@@ -120,20 +120,15 @@ def test_a_script_ends_as_its_interpreter_would():
     assert gzip.decompress(Path("1.gz").read_bytes()) == b"never closed"
 
 
-def test_a_script_may_end_with_work_on_its_gpu():
+def test_a_script_may_end_with_work_on_its_gpu(rankwise_command):
     body = """
         import torch, torch.distributed as dist
         dist.init_process_group("nccl")
         dist.all_reduce(torch.ones(1, device=f"cuda:{dist.get_rank()}"))
     """
-    words = ["--ranks=2", "--virtual-gpus=2", write("train.py", body, start="")]
-    finished = subprocess.run(
-        [sys.executable, "-m", "rankwise", *words],
-        env=environment(Path.cwd()),
-        capture_output=True,
-        text=True,
-    )
-    assert finished.returncode == 0, finished.stdout + finished.stderr
+    write("train.py", body, start="")
+    code, output = rankwise_command("rankwise --ranks=2 --virtual-gpus=2 train.py")
+    assert code == 0, output
 
 
 @pytest.mark.parametrize("words", [["train.py"], ["-m", "train"]])

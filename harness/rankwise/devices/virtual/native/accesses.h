@@ -135,7 +135,7 @@ struct Accessor {
   // A kernel may grow an empty `out` over bytes that jobs still use.
   void await_storage(const Tensor& tensor) const {
     Block* block = tensor.has_storage() ? block_of(tensor.storage().data_ptr()) : nullptr;
-    if (!block || job || slot == kHost) return;
+    if (!block || job) return;
     Clock needed;
     std::unique_lock lock(mutex);
     for (auto& earlier : block->accesses) {
