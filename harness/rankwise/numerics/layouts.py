@@ -3,6 +3,8 @@
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
+from itertools import chain
 
 import torch
 
@@ -13,6 +15,9 @@ from rankwise.numerics.placing import Place, Placing
 
 # The place of each piece, by its label.
 Places = Mapping[tuple[object, ...], Place]
+
+# Replicas round alike, so they may differ by only this share of what each may from the reference.
+REPLICAS_SHARE = 0.5
 
 
 @dataclass(frozen=True)
@@ -64,7 +69,7 @@ class Fit:
             worst[str(place)] = max(error, worst.get(str(place), 0.0))
         return math.hypot(*worst.values())
 
-    @property
+    @cached_property
     def spread(self) -> tuple[float, tuple[int, ...]]:
         """The norm of the difference between replicas, and the ranks that are not as the first."""
         first: dict[str, Piece] = {}
@@ -119,26 +124,21 @@ def best_fit(
     if known is not None and known.keys() == {piece.label for piece in pieces}:
         return Fit(reference, pieces, Placing([known[piece.label] for piece in pieces]))
 
-    readings: list[tuple[str, Sequence[Piece]]] = [("", pieces)]
     failed = []
-    for fit in _plain_fits(reference, pieces, allowed, "", calls):
-        if fit.agrees(allowed):
-            return fit
-        failed.append(fit)
-    for kind, totals in totals_of(reference, pieces) if addends else ():
-        readings.append((kind, totals))
-        for fit in _plain_fits(reference, totals, allowed, kind, calls):
+    readings = chain([("", pieces)], totals_of(reference, pieces) if addends else ())
+    for kind, terms in readings:
+        agreeing = []
+        for found in placing.candidates(reference, [term.values for term in terms], allowed):
+            fit = Fit(reference, terms, found, kind, calls)
             if fit.agrees(allowed):
-                return fit
-    for kind, totals in readings:
-        parts = [piece.values for piece in totals]
-        for search in (placing.as_interleaved, placing.as_picked):
-            for found in search(reference, parts):
-                fit = Fit(reference, totals, found, kind, calls)
-                if fit.agrees(allowed):
-                    return fit
-                if fit.error <= allowed and not kind:
-                    failed.append(fit)
+                agreeing.append(fit)
+                # If not, slices that are only alike may have been taken for replicas.
+                if fit.spread[0] <= allowed * REPLICAS_SHARE:
+                    break
+            elif not kind:
+                failed.append(fit)
+        if agreeing:
+            return min(agreeing, key=lambda fit: fit.error)
     # Pieces that are right, but leave a gap, say more than a guess at their order does.
     return next((fit for fit in failed if fit.error <= allowed), failed[0])
 
@@ -192,17 +192,6 @@ def size_ratio(pieces: Sequence[Piece], reference: torch.Tensor) -> float:
     theirs = magnitude(reference)
     count = sum(piece.values.numel() for piece in pieces)
     return ours / theirs * math.sqrt(reference.numel() / count) if theirs else 1.0
-
-
-def _plain_fits(
-    reference: torch.Tensor, pieces: Sequence[Piece], allowed: float, addends: str, calls: int
-) -> Iterator[Fit]:
-    parts = [piece.values for piece in pieces]
-    ordered = placing.in_order(reference.shape, parts)
-    if ordered is not None:
-        yield Fit(reference, pieces, ordered, addends, calls)
-    for found in placing.as_blocks(reference, parts, allowed):
-        yield Fit(reference, pieces, found, addends, calls)
 
 
 def _total(group: Sequence[Piece], weights: Sequence[float]) -> Piece:

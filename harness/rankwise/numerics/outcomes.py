@@ -10,7 +10,7 @@ import torch
 from rankwise.numerics import masks, placing, tolerance
 from rankwise.numerics.diagnosis import Difference, diagnose
 from rankwise.numerics.distance import as_real, magnitude
-from rankwise.numerics.layouts import Layout, Places
+from rankwise.numerics.layouts import REPLICAS_SHARE, Layout, Places
 from rankwise.numerics.pairing import Match, match
 from rankwise.numerics.pieces import Piece, assemble
 from rankwise.numerics.points import Point
@@ -153,7 +153,7 @@ def _replicas_differ(point: Point, found: Match, allowance: Allowance) -> Differ
             continue
         norm = magnitude(fit.reference)
         if point.kind in (Pass.EARLIER, Pass.FORWARD, Pass.BACKWARD):
-            allowed = allowance.of(fit.reference) / 2
+            allowed = allowance.of(fit.reference) * REPLICAS_SHARE
         elif all(piece.values.shape == fit.reference.shape for piece in fit.pieces):
             allowed = tolerance.storing(allowance.dtype) * norm
             allowance = Allowance(allowance.rtol, allowance.dtype)

@@ -1,6 +1,6 @@
 """Finds where in a whole tensor each of some parts lies, from their values alone.
 
-Each function proposes places, cheapest first. None of them judges: `layouts.py` measures.
+It only proposes places: `layouts.py` measures them.
 """
 
 import itertools
@@ -19,6 +19,7 @@ Place = tuple[slice | list[int], ...]
 _CHANNELS = 8  # a search sees this many random mixtures of the dimensions that are not cut
 _ROUNDING = 1e-11  # of a squared distance, over the tensor's squared norm
 _MOST_PAIRS = 1 << 22  # of slices, that are compared one with another
+_SAMPLE = 64  # a part's slices that are enough to tell which region it lies in
 
 
 @dataclass(frozen=True)
@@ -43,7 +44,24 @@ def cut_dimensions(shape: Sequence[int], parts: Sequence[torch.Tensor]) -> list[
     return [dim for dim, size in enumerate(shape) if any(p.shape[dim] < size for p in parts)]
 
 
-def in_order(shape: Sequence[int], parts: Sequence[torch.Tensor]) -> Placing | None:
+def candidates(
+    whole: torch.Tensor, parts: Sequence[torch.Tensor], slack: float
+) -> Iterator[Placing]:
+    """The plainest first. Each is searched for only when it is asked for."""
+    ordered = _in_order(whole.shape, parts)
+    if ordered is not None:
+        yield ordered
+    yield from _as_blocks(whole, parts, slack)
+    yield from _as_interleaved(whole, parts)
+    yield from _as_picked(whole, parts)
+
+
+def has_distinct_slices(whole: torch.Tensor, dims: Sequence[int]) -> bool:
+    """Whether a part that is cut along `dims` can lie in one place only."""
+    return all(len(_sketch(whole, [dim]).sum(0).unique()) == whole.shape[dim] for dim in dims)
+
+
+def _in_order(shape: Sequence[int], parts: Sequence[torch.Tensor]) -> Placing | None:
     """Every part is the whole, or they follow one another along one dimension."""
     whole = tuple(slice(0, size) for size in shape)
     cut = cut_dimensions(shape, parts)
@@ -57,7 +75,7 @@ def in_order(shape: Sequence[int], parts: Sequence[torch.Tensor]) -> Placing | N
     return Placing([_with(whole, dim, span) for span in spans])
 
 
-def as_blocks(
+def _as_blocks(
     whole: torch.Tensor, parts: Sequence[torch.Tensor], slack: float
 ) -> Iterator[Placing]:
     """Each part is a block, anywhere. Places within `slack` of the best are tried second."""
@@ -77,7 +95,7 @@ def as_blocks(
             yield Placing(places)
 
 
-def as_interleaved(whole: torch.Tensor, parts: Sequence[torch.Tensor]) -> Iterator[Placing]:
+def _as_interleaved(whole: torch.Tensor, parts: Sequence[torch.Tensor]) -> Iterator[Placing]:
     """Each part has a block of each of some equal sections, as of a fused QKV projection."""
     for dim in cut_dimensions(whole.shape, parts):
         common = math.gcd(whole.shape[dim], *(part.shape[dim] for part in parts))
@@ -85,7 +103,7 @@ def as_interleaved(whole: torch.Tensor, parts: Sequence[torch.Tensor]) -> Iterat
             if common % sections:
                 continue
             folded = [part.unflatten(dim, (sections, -1)) for part in parts]
-            placing = next(as_blocks(whole.unflatten(dim, (sections, -1)), folded, 0.0))
+            placing = next(_as_blocks(whole.unflatten(dim, (sections, -1)), folded, 0.0))
             indices = torch.arange(whole.shape[dim]).view(sections, -1)
             yield Placing(
                 [
@@ -95,24 +113,20 @@ def as_interleaved(whole: torch.Tensor, parts: Sequence[torch.Tensor]) -> Iterat
             )
 
 
-def as_picked(whole: torch.Tensor, parts: Sequence[torch.Tensor]) -> Iterator[Placing]:
+def _as_picked(whole: torch.Tensor, parts: Sequence[torch.Tensor]) -> Iterator[Placing]:
     """Along one dimension a part has any of the slices, in order, as an expert has tokens."""
     for dim in cut_dimensions(whole.shape, parts):
         if whole.shape[dim] * max(part.shape[dim] for part in parts) > _MOST_PAIRS:
             continue
-        best = [
-            min(
-                (_pick(whole, part, dim, around) for around in _even_blocks(whole, part, dim)),
-                key=lambda picked: picked[0],
-            )
-            for part in parts
-        ]
-        yield Placing([place for _, place, _ in best], [copies for _, _, copies in best])
-
-
-def has_distinct_slices(whole: torch.Tensor, dims: Sequence[int]) -> bool:
-    """Whether a part that is cut along `dims` can lie in one place only."""
-    return all(len(_sketch(whole, [dim]).sum(0).unique()) == whole.shape[dim] for dim in dims)
+        regions = {
+            shape: [
+                (region, _sketch(whole[region], [dim]).T)
+                for region in _even_blocks(whole.shape, shape, dim, len(parts))
+            ]
+            for shape in {part.shape for part in parts}
+        }
+        picked = [_pick_region(regions[part.shape], part, dim) for part in parts]
+        yield Placing([place for place, _ in picked], [c for _, copies in picked for c in copies])
 
 
 def _with(place: Place, dim: int, indices: slice | list[int]) -> Place:
@@ -170,33 +184,64 @@ def _spread(
     return places
 
 
-def _even_blocks(whole: torch.Tensor, part: torch.Tensor, free: int) -> Iterator[Place]:
-    """The places that `torch.chunk` or a stride would give a part, along all but one dimension."""
-    choices = []
-    for dim, (size, length) in enumerate(zip(whole.shape, part.shape, strict=True)):
-        spans = [slice(0, size)]
-        if dim != free and length < size:
-            starts = {*range(0, size - length, length), size - length}
-            spans = [slice(start, start + length) for start in sorted(starts)]
-            if size % length == 0:
-                spans += [slice(start, size, size // length) for start in range(size // length)]
-        choices.append(spans)
+def _even_blocks(
+    whole: Sequence[int], part: Sequence[int], free: int, most_step: int
+) -> Iterator[Place]:
+    """The places that a stride and then a split would give a part, along all but one dimension."""
+    choices = [
+        [slice(0, size)] if dim == free else list(_spans(size, length, most_step))
+        for dim, (size, length) in enumerate(zip(whole, part, strict=True))
+    ]
     return itertools.product(*choices)
 
 
-def _pick(
-    whole: torch.Tensor, part: torch.Tensor, dim: int, around: Place
-) -> tuple[float, Place, Place]:
-    """Match a part's slices to those of the whole: the error, their place, and all their copies."""
-    theirs, ours = _sketch(whole[around], [dim]).T, _sketch(part, [dim]).T
-    errors = torch.cdist(ours, theirs).square()
+def _spans(size: int, length: int, most_step: int) -> Iterator[slice]:
+    """An uneven split has its longer parts first, so count parts from both ends."""
+    for step in range(1, min(size // length, most_step if length > 1 else 1) + 1):
+        if size % step:
+            continue
+        last = size // step - length
+        offsets = sorted({*range(0, last, length), *range(last, -1, -length)})
+        for first, offset in itertools.product(range(step), offsets):
+            start = first + offset * step
+            yield slice(start, start + (length - 1) * step + 1, step if step > 1 else None)
+
+
+def _pick_region(
+    regions: Sequence[tuple[Place, torch.Tensor]], part: torch.Tensor, dim: int
+) -> tuple[Place, list[Place]]:
+    """A part's place in the best of the regions, each given with its sketch, and all its copies."""
+    ours = _sketch(part, [dim]).T
+    best = regions
+    if len(regions) > 1:
+        sample = ours[:: math.ceil(len(ours) / _SAMPLE)]
+        errors = [_align(_squared_distances(sample, theirs))[0] for _, theirs in regions]
+        most = min(errors) + _ROUNDING * float(ours.square().sum())
+        best = [region for region, error in zip(regions, errors, strict=True) if error <= most]
+    region, theirs = best[0]
+    distances = _squared_distances(ours, theirs)
     rounding = _ROUNDING * float(theirs.square().sum())
-    near = errors <= 1.5 * errors.amin(1, keepdim=True) + rounding
-    picked: list[int] = []
-    for row in range(len(ours)):
-        first = picked[-1] + 1 if picked else 0
-        last = len(theirs) - len(ours) + row  # each later slice needs a place too
-        picked.append(first + int(near[row, first : last + 1].byte().argmax()))
-    error = float(errors[range(len(ours)), picked].sum())
-    copies = near.any(0).nonzero().flatten().tolist()
-    return error, _with(around, dim, picked), _with(around, dim, copies)
+    near = distances <= 1.5 * distances.min(1, keepdims=True) + rounding
+    copies = near.any(0).nonzero()[0].tolist()
+    repeats = [other for other, sketch in best if torch.dist(sketch, theirs) ** 2 <= rounding]
+    place = _with(region, dim, _align(np.where(near, distances.min(1)[:, None], distances))[1])
+    return place, [_with(other, dim, copies) for other in repeats]
+
+
+def _squared_distances(ours: torch.Tensor, theirs: torch.Tensor) -> np.ndarray:
+    return torch.cdist(ours, theirs).square().numpy()
+
+
+def _align(distances: np.ndarray) -> tuple[float, list[int]]:
+    """A column for each row, each after the last, with the least total. Ties go to the first."""
+    rows, columns = distances.shape
+    spare = columns - rows + 1
+    # For each row and each number of columns skipped before it, the least total up to there.
+    totals = [distances[0, :spare]]
+    for row in range(1, rows):
+        totals.append(distances[row, row : row + spare] + np.minimum.accumulate(totals[-1]))
+    picked, skipped = [], spare - 1
+    for row in reversed(range(rows)):
+        skipped = int(totals[row][: skipped + 1].argmin())
+        picked.append(row + skipped)
+    return float(totals[-1].min()), picked[::-1]

@@ -110,16 +110,16 @@ class Search:
     def _search_start(self) -> None:
         """The error of earlier gradients, if they agree, says how far off parameters may be."""
         findings, timeline = self._findings, self._timeline
-        earlier = timeline.points(0, Pass.EARLIER)
+        earlier, start = timeline.points(0, Pass.EARLIER), timeline.points(0, Pass.START)
         if earlier or timeline.references[0].strides:
-            self._tolerance.look_back(timeline.points(0, Pass.FORWARD))
+            self._tolerance.look_back(timeline.points(0, Pass.FORWARD), start)
         self._search_pass(earlier)
         failures, agreed = findings.failures, len(findings.agreed)
         findings.failures = []
         if failures:
             # One wrong parameter makes all gradients wrong, so it is the better thing to report.
             self._tolerance.allow_any_steps(earlier)
-        self._search_pass(timeline.points(0, Pass.START))
+        self._search_pass(start)
         if not failures or findings.failures:
             return
         # An error in one layer spreads to all others over the steps, but it is smaller there.

@@ -20,8 +20,8 @@ from rankwise.numerics.sensitivity import epsilon, least_precise
 # Past this relative error, a value that is half of what it should be would pass.
 MOST = 0.4
 
-# The most that the gradients before a block may be off, beyond their dtype's rounding. Rounding can
-# grow past this, but nothing shows then that it began as rounding.
+# The most that the gradients before a block may be off, beyond what one step's rounding explains.
+# Rounding can grow past this, but nothing shows then that it began as rounding.
 _MOST_UNSEEN = 0.01
 # The most that parameters' errors may add by lying along their inputs. That is a worst case, and
 # after steps in half precision the full amount would let any bug pass.
@@ -155,13 +155,17 @@ class Tolerance:
         """The latest of each parameter."""
         return {name: past.error for name, past in self._past.items()}
 
-    def look_back(self, outputs: Sequence[Point]) -> None:
+    def look_back(self, outputs: Sequence[Point], parameters: Sequence[Point]) -> None:
         """Take the steps before the block to have been as precise as these outputs are."""
         seen = [record.precision for point in outputs for record in (*point.expected, *point.held)]
         self._earlier_precision = least_precise([torch.float32, *seen])
         self._earlier_rounding = 2 * rounding(self._earlier_precision, len(outputs))
-        for name, stride in self._history.strides.items():
-            self._explained[name] = 2 * self._earlier_rounding * stride
+        # A stride is a sum of gradients, and so has their tolerance.
+        stepped = [point for point in parameters if point.name in self._history.strides]
+        strides = [self._history.strides[point.name] for point in stepped]
+        rtol = min(self._earlier_rounding + self._earlier_jumps(), MOST)
+        for point, stride, floor in zip(stepped, strides, _floors(stepped, strides), strict=True):
+            self._explained[point.name] = 2 * rtol * max(stride, floor)
 
     def allow_any_steps(self, earlier: Sequence[Point]) -> None:
         """Let parameters be as far off as steps in opposite directions would take them."""
@@ -257,7 +261,7 @@ class Tolerance:
                 _allowance(self._precision, rounding(self._precision, depth), floor, drift)
             )
             if first.numel >= _FEW or not before:
-                before = _typical(point)
+                before = _typical(point, first.norm)
         return found
 
     def _for_gradients(self, points: Sequence[Point], kinks: int) -> list[Allowance]:
@@ -267,34 +271,30 @@ class Tolerance:
         precision = self._precision = least_precise([self._precision, hidden, *seen])
         rtol = 2 * rounding(precision, len(self._outputs))
         drift, jumps = self.drift, self._jumps(kinks)
-        return [_allowance(precision, rtol, floor, drift, jumps) for floor in self._floors(points)]
+        # Near a minimum a gradient shrinks, and the terms that cancel in it do not.
+        floors = [
+            max(floor, self._past[point.name].largest_gradient / 2)
+            for point, floor in zip(points, _floors(points, _norms(points)), strict=True)
+        ]
+        return [_allowance(precision, rtol, floor, drift, jumps) for floor in floors]
 
     def _for_earlier_gradients(self, points: Sequence[Point]) -> list[Allowance]:
         """The parameters' errors widen nothing here, or a bug would excuse itself by its effect."""
         trainings = [point.expected[0].training for point in points]
         steps = max(training.steps for training in trainings if training is not None)
         rtol = self._earlier_rounding
-        drift, jumps = min(rtol * (math.sqrt(steps) - 1), _MOST_UNSEEN), 0.0
-        if self._history.kinked or any(step.kinks for step in self._history.steps):
-            drift, jumps = 0.0, _MOST_UNSEEN
+        jumps = self._earlier_jumps()
+        drift = 0.0 if jumps else min(rtol * (math.sqrt(steps) - 1), _MOST_UNSEEN)
         return [
             _allowance(self._earlier_precision, rtol, floor, drift, jumps)
-            for floor in self._floors(points)
+            for floor in _floors(points, _norms(points))
         ]
 
-    def _floors(self, points: Sequence[Point]) -> list[float]:
-        """Some gradients are zero but for rounding, as that of a bias before a softmax is."""
-        typical = [_typical(point) for point in points]
-        largest, middle = max(typical), statistics.median(typical)
-        of_module = _typical_of_modules(points)
-        found = []
-        for point in points:
-            least = max(of_module[names.owner_of(point.name)] / 4, middle / 100)
-            numel = point.expected[0].numel
-            floor = max(least * math.sqrt(numel), largest if numel < _FEW else 0.0)
-            # Near a minimum a gradient shrinks, and the terms that cancel in it do not.
-            found.append(max(floor, self._past[point.name].largest_gradient / 2))
-        return found
+    def _earlier_jumps(self) -> float:
+        """As `_jumps`, for outputs that were not seen, and are taken to have been rounded once."""
+        kinks = max([self._history.kinks, *(step.kinks for step in self._history.steps)])
+        jumps = math.sqrt(kinks * epsilon(self._earlier_precision) / 2)
+        return max(jumps, _MOST_UNSEEN) if kinks else 0.0
 
     def _jumps(self, kinks: int) -> float:
         """An activation that rounding took across a ReLU's zero changes its whole gradient."""
@@ -310,7 +310,7 @@ class Tolerance:
         return math.sqrt(kinks) * max(shares)
 
     def _for_start(self, points: Sequence[Point]) -> list[Allowance]:
-        of_module = _typical_of_modules(points)
+        of_module = _typical_of_modules(points, _norms(points))
         found = []
         for point in points:
             dtype = _stored_as(point)
@@ -325,16 +325,36 @@ class Tolerance:
         return found
 
 
-def _typical(point: Point) -> float:
-    """The root of the mean square of the reference's elements."""
-    return point.expected[0].norm / math.sqrt(point.expected[0].numel or 1)
+def _floors(points: Sequence[Point], norms: Sequence[float]) -> list[float]:
+    """Some gradients are zero but for rounding, as that of a bias before a softmax is."""
+    if not points:
+        return []
+    typical = list(map(_typical, points, norms))
+    largest, middle = max(typical), statistics.median(typical)
+    of_module = _typical_of_modules(points, norms)
+    found = []
+    for point in points:
+        least = max(of_module[names.owner_of(point.name)] / 4, middle / 100)
+        numel = point.expected[0].numel
+        found.append(max(least * math.sqrt(numel), largest if numel < _FEW else 0.0))
+    return found
 
 
-def _typical_of_modules(points: Sequence[Point]) -> dict[str, float]:
+def _norms(points: Sequence[Point]) -> list[float]:
+    return [point.expected[0].norm for point in points]
+
+
+def _typical(point: Point, norm: float) -> float:
+    """The root of the mean square of the elements, were this their norm."""
+    return norm / math.sqrt(point.expected[0].numel or 1)
+
+
+def _typical_of_modules(points: Sequence[Point], norms: Sequence[float]) -> dict[str, float]:
     """The largest among each module's own parameters."""
     sizes: dict[str, float] = defaultdict(float)
-    for point in points:
-        sizes[names.owner_of(point.name)] = max(sizes[names.owner_of(point.name)], _typical(point))
+    for point, norm in zip(points, norms, strict=True):
+        owner = names.owner_of(point.name)
+        sizes[owner] = max(sizes[owner], _typical(point, norm))
     return sizes
 
 

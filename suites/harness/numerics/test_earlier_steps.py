@@ -87,6 +87,19 @@ def test_a_scaled_gradient_fails_under_sgd(momentum):
     twins.differ("the start, v.weight")
 
 
+def test_sgd_may_move_a_parameter_whose_gradient_is_only_rounding():
+    twins = Twins(lambda parameters: torch.optim.SGD(parameters, lr=1.0, momentum=0.9))
+    twins.model.k.bias.register_hook(torch.neg)  # the same rounding could have had either sign
+    twins.train(autocast=True)
+    with rankwise.compare(twins.model, twins.reference), torch.autocast("cpu"):
+        twins.evaluate()
+
+    twins.model.v.bias.register_hook(torch.neg)
+    twins.train(1, autocast=True)
+    with differs(twins.model, twins.reference, "the start, v.bias"), torch.autocast("cpu"):
+        twins.evaluate()
+
+
 def test_a_missing_all_reduce_fails():
     twins = Twins()
     reduce = twins.reduce

@@ -181,3 +181,77 @@ def test_infinities_agree_only_in_the_same_places():
     spoiled[11, 0, :2] = math.nan
     found = difference_of(masked, spoiled.chunk(3))
     assert (found.not_finite, found.wrong) == ("2 NaN", (2,))
+
+
+def micro_batches_of(whole, ranks, calls):
+    """Each rank takes every n-th row, and cuts those into calls."""
+    return [
+        Piece((rank,), values, call)
+        for rank in range(ranks)
+        for call, values in enumerate(whole[rank::ranks].tensor_split(calls))
+    ]
+
+
+def with_fused_columns(pieces, sections, ranks):
+    """Each piece's ranks have a share of each section of its columns."""
+    return [
+        Piece(
+            (piece.ranks[0] * ranks + rank,),
+            torch.cat(
+                [each.chunk(ranks, -1)[rank] for each in piece.values.split(sections, -1)], -1
+            ),
+            piece.call,
+        )
+        for piece in pieces
+        for rank in range(ranks)
+    ]
+
+
+@pytest.mark.parametrize("sections", [[12, 12, 12], [24, 6, 6]], ids=["equal", "grouped queries"])
+@pytest.mark.parametrize(("rows", "calls"), [(12, 2), (21, 3)], ids=["even", "uneven"])
+def test_fused_columns_of_strided_rows_in_micro_batches(sections, rows, calls):
+    whole = normal(rows, 4, 36)
+    pieces = with_fused_columns(micro_batches_of(whole, 3, calls), sections, 2)
+    assert match([whole], pieces, allowed, addends=True).agrees
+    assert not match([whole], pieces[1:], allowed, addends=True).agrees
+
+
+def test_rows_that_repeat_leave_no_gap_in_fused_columns():
+    whole = normal(3, 4, 36)[[0, 0, 1, 1, 2, 2, 0, 1]]
+    whole[-1] = whole[-2]
+    pieces = with_fused_columns(micro_batches_of(whole, 2, 2), [24, 6, 6], 2)
+    assert match([whole], pieces, allowed, addends=True).agrees
+
+
+def test_a_slice_that_rounding_brings_near_a_later_one_keeps_its_place():
+    whole = normal(2, 96)
+    whole[:, 40] = whole[:, 2] + 5e-5
+    parts = [torch.cat([whole[:, :7], whole[:, 60:]], 1), whole[:, 7:60]]
+    parts[0][:, 2] = whole[:, 40] + 1e-5
+    assert match([whole], pieces_of(parts), allowed, addends=True).agrees
+
+
+ALIKE = normal(1, 6, 8) + normal(12, 6, 8, seed=1) / 100  # as rows are where a bias outweighs them
+
+
+def test_rows_within_the_tolerance_of_one_another_are_not_taken_for_addends():
+    pieces = pieces_of([ALIKE[rank::3] for rank in range(3) for _ in range(2)])
+    for share in torch.linspace(0.005, 0.015, 11).tolist():
+        fit = best_fit(ALIKE, pieces, share * magnitude(ALIKE), addends=True)
+        assert fit.agrees(share * magnitude(ALIKE))
+        assert not fit.addends
+
+
+def test_nor_for_replicas_that_differ():
+    pieces = pieces_of([ALIKE[rank::3] for rank in range(3) for _ in range(2)])
+    for share in torch.linspace(0.01, 0.02, 11).tolist():
+        most = share * magnitude(ALIKE)
+        assert best_fit(ALIKE, pieces, most, addends=True).spread[0] <= most / 2
+
+
+def test_replicas_that_differ_are_not_taken_for_addends_or_other_rows():
+    noise = normal(6, 6, 8, seed=1) * 1e-5
+    parts = [rows + sign * noise for rows in WHOLE.chunk(2) for sign in (0.6, -0.6)]
+    fit = best_fit(WHOLE, pieces_of(parts), allowed(WHOLE), addends=True)
+    assert fit.agrees(allowed(WHOLE))
+    assert fit.spread[0] > allowed(WHOLE) / 2
