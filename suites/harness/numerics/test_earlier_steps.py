@@ -100,6 +100,34 @@ def test_sgd_may_move_a_parameter_whose_gradient_is_only_rounding():
         twins.evaluate()
 
 
+def step_across_a_relu(optimizer, near_the_kink, factor):
+    """For some activations, an input's last digit decides whether they have a gradient."""
+    reference = nn.Sequential(nn.Linear(1, 64), nn.ReLU())
+    nn.init.ones_(reference[0].weight).requires_grad_(False)
+    nn.init.zeros_(reference[0].bias).detach()[:near_the_kink] = -1
+    model, optimizers = copy.deepcopy(reference), []
+    model[0].bias.register_hook(lambda gradient: gradient * factor)
+    for each, last_digit in ((model, 2**-7), (reference, 0)):
+        optimizers.append(optimizer(each.parameters()))
+        with torch.autocast("cpu"):
+            each(torch.tensor([[1.0 + last_digit], [2.0]])).sum().backward()
+        optimizers[-1].step()
+        each.zero_grad()
+    with rankwise.compare(model, reference), torch.autocast("cpu"), torch.no_grad():
+        model(torch.ones(1, 1)), reference(torch.ones(1, 1))
+
+
+@pytest.mark.parametrize(
+    ("optimizer", "near_the_kink"),
+    [(torch.optim.Adam, 2), (lambda each: torch.optim.SGD(each, lr=0.001, momentum=0.9), 6)],
+    ids=["adam", "sgd"],
+)
+def test_activations_may_have_rounded_across_a_relu(optimizer, near_the_kink):
+    step_across_a_relu(optimizer, near_the_kink, factor=1)
+    with pytest.raises(AssertionError, match=r"0\.bias"):
+        step_across_a_relu(optimizer, near_the_kink, factor=2)
+
+
 def test_a_missing_all_reduce_fails():
     twins = Twins()
     reduce = twins.reduce
