@@ -116,7 +116,7 @@ def best_fit(
     addends: bool,
     known: Places | None = None,
 ) -> Fit:
-    """The first layout that is within `allowed` of the reference, or else the plainest.
+    """A layout that is within `allowed` of the reference, or else the plainest.
 
     `known` are places that an earlier value, such as the gradient's parameter, has settled.
     """
@@ -125,20 +125,11 @@ def best_fit(
         return Fit(reference, pieces, Placing([known[piece.label] for piece in pieces]))
 
     failed = []
-    readings = chain([("", pieces)], totals_of(reference, pieces) if addends else ())
-    for kind, terms in readings:
-        agreeing = []
-        for found in placing.candidates(reference, [term.values for term in terms], allowed):
-            fit = Fit(reference, terms, found, kind, calls)
-            if fit.agrees(allowed):
-                agreeing.append(fit)
-                # If not, slices that are only alike may have been taken for replicas.
-                if fit.spread[0] <= allowed * REPLICAS_SHARE:
-                    break
-            elif not kind:
-                failed.append(fit)
-        if agreeing:
-            return min(agreeing, key=lambda fit: fit.error)
+    for fit in _fits(reference, pieces, allowed, addends, calls):
+        if fit.agrees(allowed):
+            return _without_coincidence(fit, pieces, allowed)
+        if not fit.addends:
+            failed.append(fit)
     # Pieces that are right, but leave a gap, say more than a guess at their order does.
     return next((fit for fit in failed if fit.error <= allowed), failed[0])
 
@@ -192,6 +183,42 @@ def size_ratio(pieces: Sequence[Piece], reference: torch.Tensor) -> float:
     theirs = magnitude(reference)
     count = sum(piece.values.numel() for piece in pieces)
     return ours / theirs * math.sqrt(reference.numel() / count) if theirs else 1.0
+
+
+def _fits(
+    reference: torch.Tensor, pieces: Sequence[Piece], allowed: float, addends: bool, calls: int
+) -> Iterator[Fit]:
+    """Every layout that is worth measuring, the cheapest to find first."""
+    readings = []
+    for kind, terms in chain([("", pieces)], totals_of(reference, pieces) if addends else ()):
+        readings.append((kind, terms))
+        for found in placing.as_blocks(reference, [term.values for term in terms], allowed):
+            yield Fit(reference, terms, found, kind, calls)
+    for kind, terms in readings:
+        yield from _with_gaps(reference, terms, kind, calls)
+
+
+def _with_gaps(
+    reference: torch.Tensor, pieces: Sequence[Piece], addends: str, calls: int
+) -> Iterator[Fit]:
+    for found in placing.with_gaps(reference, [piece.values for piece in pieces]):
+        yield Fit(reference, pieces, found, addends, calls)
+
+
+def _without_coincidence(fit: Fit, pieces: Sequence[Piece], allowed: float) -> Fit:
+    """Slices that are within the tolerance of one another fit in wrong places too.
+
+    They then pass for the terms of a mean, or for replicas that differ.
+    """
+    if fit.addends == "mean":
+        as_parts = _with_gaps(fit.reference, pieces, "", fit.calls)
+        fit = next((other for other in as_parts if other.agrees(allowed)), fit)
+    if fit.spread[0] <= allowed * REPLICAS_SHARE:
+        return fit
+    # Only a much nearer layout will do, as a replica that is wrong may fit other slices as well.
+    others = _with_gaps(fit.reference, fit.pieces, fit.addends, fit.calls)
+    nearer = (other for other in others if other.agrees(fit.error / 2))
+    return min(nearer, key=lambda other: other.error, default=fit)
 
 
 def _total(group: Sequence[Piece], weights: Sequence[float]) -> Piece:

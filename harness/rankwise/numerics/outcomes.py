@@ -30,6 +30,7 @@ class Agreed:
     layout: Layout
     measure: Measure
     places: Places | None = None  # of a parameter's pieces, if its values settle them
+    unsure: bool = False  # a bug could have made its error too
 
 
 @dataclass(frozen=True)
@@ -189,7 +190,8 @@ def _agreed(point: Point, found: Match, allowance: Allowance) -> Agreed:
         cut = placing.cut_dimensions(first.reference.shape, parts)
         if cut and placing.has_distinct_slices(first.reference, cut):
             places = first.places
-    return Agreed(point.positions[0], first.layout, measure, places)
+    unsure = bool(allowance.unsure) and error > allowance.of(first.reference) - allowance.unsure
+    return Agreed(point.positions[0], first.layout, measure, places, unsure)
 
 
 def _count_flips(ours: torch.Tensor, theirs: torch.Tensor) -> int:

@@ -44,14 +44,18 @@ def cut_dimensions(shape: Sequence[int], parts: Sequence[torch.Tensor]) -> list[
     return [dim for dim, size in enumerate(shape) if any(p.shape[dim] < size for p in parts)]
 
 
-def candidates(
+def as_blocks(
     whole: torch.Tensor, parts: Sequence[torch.Tensor], slack: float
 ) -> Iterator[Placing]:
-    """The plainest first. Each is searched for only when it is asked for."""
+    """Each part is one block, the plainest way first."""
     ordered = _in_order(whole.shape, parts)
     if ordered is not None:
         yield ordered
-    yield from _as_blocks(whole, parts, slack)
+    yield from _anywhere(whole, parts, slack)
+
+
+def with_gaps(whole: torch.Tensor, parts: Sequence[torch.Tensor]) -> Iterator[Placing]:
+    """A part's slices need not be adjacent. This search costs many times as much."""
     yield from _as_interleaved(whole, parts)
     yield from _as_picked(whole, parts)
 
@@ -75,7 +79,7 @@ def _in_order(shape: Sequence[int], parts: Sequence[torch.Tensor]) -> Placing | 
     return Placing([_with(whole, dim, span) for span in spans])
 
 
-def _as_blocks(
+def _anywhere(
     whole: torch.Tensor, parts: Sequence[torch.Tensor], slack: float
 ) -> Iterator[Placing]:
     """Each part is a block, anywhere. Places within `slack` of the best are tried second."""
@@ -103,7 +107,7 @@ def _as_interleaved(whole: torch.Tensor, parts: Sequence[torch.Tensor]) -> Itera
             if common % sections:
                 continue
             folded = [part.unflatten(dim, (sections, -1)) for part in parts]
-            placing = next(_as_blocks(whole.unflatten(dim, (sections, -1)), folded, 0.0))
+            placing = next(_anywhere(whole.unflatten(dim, (sections, -1)), folded, 0.0))
             indices = torch.arange(whole.shape[dim]).view(sections, -1)
             yield Placing(
                 [

@@ -269,7 +269,7 @@ class Recorder:
 
         for name, module in tree:
             self.history.compiled |= internals.is_compiled(module)
-            self.history.kinks += sensitivity.has_kink(module)
+            self.history.kinked |= sensitivity.has_kink(module)
             if id(module) in self._modules or id(module) in self._naming.shared:
                 continue
             if isinstance(module, torch.jit.ScriptModule):

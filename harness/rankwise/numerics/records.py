@@ -93,7 +93,7 @@ class History:
     steps: list[Step] = field(default_factory=list)
     left_out: dict[str, str] = field(default_factory=dict)  # a reason for each name
     compiled: bool = False
-    kinks: int = 0  # its modules such as ReLU, which show even with no graph
+    kinked: bool = False  # it has a module such as ReLU, which shows even with no graph
     trained: bool = False  # it is known to have taken steps before the block
     # For each parameter, the norm of the last of those steps, if SGD with momentum took it.
     strides: dict[str, float] = field(default_factory=dict)

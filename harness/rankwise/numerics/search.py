@@ -167,6 +167,12 @@ class Search:
                 self._places[point.name] = outcome.places
             if point.kind in (Pass.START, Pass.UPDATE):
                 self._previous[point.name] = point
+            if outcome.unsure:
+                left_out.setdefault(
+                    Pass.EARLIER.value,
+                    f"{point.subject} is off by as much as rounding across a ReLU explains, and so "
+                    "could a bug. To check those steps, take them inside a block too",
+                )
             if any(record.has_nan for record in point.expected):
                 left_out.setdefault(point.subject, "the reference has NaN in the same places")
         elif isinstance(outcome, Differs):

@@ -20,8 +20,8 @@ from rankwise.numerics.sensitivity import epsilon, least_precise
 # Past this relative error, a value that is half of what it should be would pass.
 MOST = 0.4
 
-# The most that the gradients before a block may be off, beyond what one step's rounding explains.
-# Rounding can grow past this, but nothing shows then that it began as rounding.
+# The most that rounding may have grown in the gradients before a block. It can grow past this, but
+# nothing shows then that it began as rounding.
 _MOST_UNSEEN = 0.01
 # The most that parameters' errors may add by lying along their inputs. That is a worst case, and
 # after steps in half precision the full amount would let any bug pass.
@@ -39,6 +39,7 @@ class Allowance:
     floor: float = 0.0  # a smaller norm counts as this, as it is what cancellation left
     slack: float = 0.0  # an error that is allowed whatever the norm
     widened: str = ""  # why `rtol` is more than the dtype's
+    unsure: float = 0.0  # the last of the allowed error, which bugs reach as well as rounding
 
     def of(self, reference: torch.Tensor) -> float:
         relative = self.rtol * max(magnitude(reference), self.floor)
@@ -126,6 +127,7 @@ class Tolerance:
         self._rtol, self._history = rtol, reference
         self._earlier_precision, self._earlier_rounding = torch.float32, 0.0
         self._explained: dict[str, float] = {}  # each parameter's error, by steps before the block
+        self._unsure: dict[str, float] = {}  # the part of that which takes a ReLU to explain
         self._past: dict[str, _Past] = defaultdict(_Past)
         self._hidden: dict[Pass, torch.dtype] = {}
         self._precision = torch.float64
@@ -160,12 +162,13 @@ class Tolerance:
         seen = [record.precision for point in outputs for record in (*point.expected, *point.held)]
         self._earlier_precision = least_precise([torch.float32, *seen])
         self._earlier_rounding = 2 * rounding(self._earlier_precision, len(outputs))
-        # A stride is a sum of gradients, and so has their tolerance.
         stepped = [point for point in parameters if point.name in self._history.strides]
         strides = [self._history.strides[point.name] for point in stepped]
-        rtol = min(self._earlier_rounding + self._earlier_jumps(), MOST)
-        for point, stride, floor in zip(stepped, strides, _floors(stepped, strides), strict=True):
-            self._explained[point.name] = 2 * rtol * max(stride, floor)
+        floors = _floors_by_module(stepped, strides) if stepped else []
+        jump = self._earlier_jump()
+        for point, stride in zip(stepped, map(max, strides, floors), strict=True):
+            self._explained[point.name] = (2 * self._earlier_rounding + jump) * stride
+            self._unsure[point.name] = jump * stride
 
     def allow_any_steps(self, earlier: Sequence[Point]) -> None:
         """Let parameters be as far off as steps in opposite directions would take them."""
@@ -199,7 +202,8 @@ class Tolerance:
         for point, each in zip(points, found, strict=True):
             slack = each.slack if point.name in self._explained else 0.0
             # Integers stay exact: a tolerance for rounding says nothing of them.
-            chosen.append(Allowance(self._rtol, None, each.floor, slack) if each.rtol else each)
+            own = Allowance(self._rtol, None, each.floor, slack, unsure=min(each.unsure, slack))
+            chosen.append(own if each.rtol else each)
         return chosen
 
     def after_update(
@@ -274,7 +278,7 @@ class Tolerance:
         # Near a minimum a gradient shrinks, and the terms that cancel in it do not.
         floors = [
             max(floor, self._past[point.name].largest_gradient / 2)
-            for point, floor in zip(points, _floors(points, _norms(points)), strict=True)
+            for point, floor in zip(points, _floors(points), strict=True)
         ]
         return [_allowance(precision, rtol, floor, drift, jumps) for floor in floors]
 
@@ -283,18 +287,23 @@ class Tolerance:
         trainings = [point.expected[0].training for point in points]
         steps = max(training.steps for training in trainings if training is not None)
         rtol = self._earlier_rounding
-        jumps = self._earlier_jumps()
-        drift = 0.0 if jumps else min(rtol * (math.sqrt(steps) - 1), _MOST_UNSEEN)
-        return [
-            _allowance(self._earlier_precision, rtol, floor, drift, jumps)
-            for floor in _floors(points, _norms(points))
-        ]
+        drift, jumps = min(rtol * (math.sqrt(steps) - 1), _MOST_UNSEEN), self._earlier_jump()
+        if jumps:
+            drift, jumps = 0.0, max(jumps, _MOST_UNSEEN)
+        found = []
+        for norm, floor in zip(_norms(points), _floors(points), strict=True):
+            allowance = _allowance(self._earlier_precision, rtol, floor, drift, jumps)
+            unsure = max(allowance.rtol - rtol - _MOST_UNSEEN, 0.0) * max(norm, floor)
+            found.append(replace(allowance, unsure=unsure))
+        return found
 
-    def _earlier_jumps(self) -> float:
-        """As `_jumps`, for outputs that were not seen, and are taken to have been rounded once."""
-        kinks = max([self._history.kinks, *(step.kinks for step in self._history.steps)])
-        jumps = math.sqrt(kinks * epsilon(self._earlier_precision) / 2)
-        return max(jumps, _MOST_UNSEEN) if kinks else 0.0
+    def _earlier_jump(self) -> float:
+        """What `_jumps` gives one op whose input was rounded once.
+
+        More ops can do more, but with nothing measured, allowing for all would let bugs pass.
+        """
+        kinked = self._history.kinked or any(step.kinks for step in self._history.steps)
+        return math.sqrt(epsilon(self._earlier_precision) / 2) if kinked else 0.0
 
     def _jumps(self, kinks: int) -> float:
         """An activation that rounding took across a ReLU's zero changes its whole gradient."""
@@ -317,7 +326,8 @@ class Tolerance:
             floor = of_module[names.owner_of(point.name)] * math.sqrt(point.expected[0].numel)
             slack = self._history.carried.get(point.name, self._explained.get(point.name))
             if self._history.trained and slack is not None:
-                found.append(Allowance(storing(dtype), dtype, floor, slack, _EARLIER_STEPS))
+                unsure = self._unsure.get(point.name, 0.0)
+                found.append(Allowance(storing(dtype), dtype, floor, slack, _EARLIER_STEPS, unsure))
             else:
                 # Plain SGD leaves no state, and a bias that it took from 0 is a sum of gradients.
                 slack = min(storing(dtype), storing(torch.float32)) * floor
@@ -325,19 +335,24 @@ class Tolerance:
         return found
 
 
-def _floors(points: Sequence[Point], norms: Sequence[float]) -> list[float]:
+def _floors(gradients: Sequence[Point]) -> list[float]:
+    norms = _norms(gradients)
+    largest = max(map(_typical, gradients, norms))
+    return [
+        max(floor, largest if point.expected[0].numel < _FEW else 0.0)
+        for point, floor in zip(gradients, _floors_by_module(gradients, norms), strict=True)
+    ]
+
+
+def _floors_by_module(points: Sequence[Point], norms: Sequence[float]) -> list[float]:
     """Some gradients are zero but for rounding, as that of a bias before a softmax is."""
-    if not points:
-        return []
-    typical = list(map(_typical, points, norms))
-    largest, middle = max(typical), statistics.median(typical)
+    middle = statistics.median(map(_typical, points, norms))
     of_module = _typical_of_modules(points, norms)
-    found = []
-    for point in points:
-        least = max(of_module[names.owner_of(point.name)] / 4, middle / 100)
-        numel = point.expected[0].numel
-        found.append(max(least * math.sqrt(numel), largest if numel < _FEW else 0.0))
-    return found
+    return [
+        max(of_module[names.owner_of(point.name)] / 4, middle / 100)
+        * math.sqrt(point.expected[0].numel)
+        for point in points
+    ]
 
 
 def _norms(points: Sequence[Point]) -> list[float]:

@@ -1,4 +1,4 @@
-"""Drawn right programs raise no false alarm, and leave nothing out."""
+"""Drawn right programs raise no false alarm, and leave nothing out that could be checked."""
 
 import os
 import warnings
@@ -12,6 +12,8 @@ from suites.harness.numerics.programs import Plan, Program
 from suites.harness.numerics.transformer import Shape
 
 PROGRAMS_A_LAUNCH = 100 if os.environ.get("RANKWISE_SOAK") else 1
+# It is true of a right program too: in bfloat16, bugs and a ReLU's rounding overlap in size.
+UNSURE_OF_EARLIER_STEPS = r"rankwise.compare left out\s+the steps before the block: .*ReLU.*$"
 # Four ranks are the fewest that make a 2-D mesh.
 SIZES = [pytest.param(n, marks=() if n == 4 else pytest.mark.slow) for n in range(1, 7)]
 
@@ -84,6 +86,8 @@ def complaints_about(drawn):
     for plan in drawn:
         with warnings.catch_warnings():
             warnings.filterwarnings("error", "rankwise.compare")
+            if plan.shape.relu and plan.precision not in ("float32", "float64"):
+                warnings.filterwarnings("default", UNSURE_OF_EARLIER_STEPS)
             try:
                 Program(plan).run()
             except (AssertionError, UserWarning) as complaint:

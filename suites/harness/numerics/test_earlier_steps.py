@@ -122,10 +122,47 @@ def step_across_a_relu(optimizer, near_the_kink, factor):
     [(torch.optim.Adam, 2), (lambda each: torch.optim.SGD(each, lr=0.001, momentum=0.9), 6)],
     ids=["adam", "sgd"],
 )
-def test_activations_may_have_rounded_across_a_relu(optimizer, near_the_kink):
-    step_across_a_relu(optimizer, near_the_kink, factor=1)
+def test_what_rounding_across_a_relu_explains_gets_a_warning(optimizer, near_the_kink):
+    step_across_a_relu(optimizer, near_the_kink=0, factor=1)
+    with pytest.warns(UserWarning, match=r"the steps before the block: 0\.bias.* could a bug"):
+        step_across_a_relu(optimizer, near_the_kink, factor=1)
     with pytest.raises(AssertionError, match=r"0\.bias"):
         step_across_a_relu(optimizer, near_the_kink, factor=2)
+
+
+@pytest.mark.parametrize(
+    "optimizer",
+    [torch.optim.Adam, lambda each: torch.optim.SGD(each, lr=0.001, momentum=0.9)],
+    ids=["adam", "sgd"],
+)
+def test_many_relus_excuse_no_scaled_gradient(optimizer):
+    torch.manual_seed(0)
+    reference = nn.Sequential(nn.Linear(8, 32), *(nn.ReLU() for _ in range(24)))
+    model, rows, optimizers = copy.deepcopy(reference), torch.randn(16, 8), []
+    for each, factor in ((model, 0.75), (reference, 1)):
+        optimizers.append(optimizer(each.parameters()))
+        with torch.autocast("cpu"):
+            (each(rows).sum() * factor).backward()
+        optimizers[-1].step()
+        each.zero_grad()
+    with differs(model, reference, r".*, 0\.(weight|bias)"), torch.autocast("cpu"), torch.no_grad():
+        model(rows), reference(rows)
+
+
+def test_a_small_parameter_is_not_measured_against_another_module():
+    torch.manual_seed(0)
+    reference = nn.Sequential(nn.Linear(8, 4), nn.Linear(4, 8))
+    reference[1].weight.detach().div_(100)
+    model, rows, optimizers = copy.deepcopy(reference), torch.randn(16, 8), []
+    model[0].bias.register_hook(lambda gradient: 2 * gradient)
+    for each in (model, reference):
+        optimizers.append(torch.optim.SGD(each.parameters(), lr=0.001, momentum=0.9))
+        with torch.autocast("cpu"):
+            each(rows).sum().backward()
+        optimizers[-1].step()
+        each.zero_grad()
+    with differs(model, reference, "the start, 0.bias"), torch.autocast("cpu"), torch.no_grad():
+        model(rows), reference(rows)
 
 
 def test_a_missing_all_reduce_fails():

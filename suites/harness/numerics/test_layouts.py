@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from rankwise.numerics.diagnosis import diagnose
-from rankwise.numerics.distance import magnitude
+from rankwise.numerics.distance import distance, magnitude
 from rankwise.numerics.layouts import best_fit
 from rankwise.numerics.pairing import match
 from rankwise.numerics.pieces import Piece
@@ -247,6 +247,17 @@ def test_nor_for_replicas_that_differ():
     for share in torch.linspace(0.01, 0.02, 11).tolist():
         most = share * magnitude(ALIKE)
         assert best_fit(ALIKE, pieces, most, addends=True).spread[0] <= most / 2
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_a_wrong_replica_is_not_explained_away_as_other_rows(seed):
+    whole = normal(1, 2, 8, seed=seed) + normal(6, 2, 8, seed=100 + seed) / 50
+    first, second = whole.chunk(2)
+    wrong = first + normal(3, 2, 8, seed=200 + seed) * 0.03
+    most = 0.03 * magnitude(whole)
+    fit = best_fit(whole, pieces_of([first, wrong, second, second]), most, addends=False)
+    assert distance(first, wrong) > most / 2
+    assert not fit.agrees(most) or fit.spread[0] > most / 2
 
 
 def test_replicas_that_differ_are_not_taken_for_addends_or_other_rows():
