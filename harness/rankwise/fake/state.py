@@ -190,6 +190,8 @@ class Environment:
         self._environ: Any = os.environ
         self._environb: Any = os.environb
         self._saved: dict[int, dict[bytes, bytes]] = {}
+        self._as_entered = self._environ._data.copy()
+        self._varying: set[bytes] = set()  # the names that anybody has changed
 
     def leave(self, rank: int) -> None:
         self._saved[rank] = self._environ._data
@@ -198,11 +200,17 @@ class Environment:
         before = self._environ._data
         own = self._saved[rank] if rank in self._saved else self._saved[DRIVER].copy()
         self._environ._data = self._environb._data = own
-        for name in before.keys() - own.keys():
-            os.unsetenv(name)
-        # This keeps the GIL throughout, so no helper thread of a rank can set a variable meanwhile.
-        for name, value in own.items() - before.items():
-            os.putenv(name, value)
+        if before != self._as_entered:
+            self._varying.update(name for name, _ in before.items() ^ self._as_entered.items())
+        self._as_entered = own.copy()
+        for name in self._varying:
+            value = own.get(name)
+            if value == before.get(name):
+                continue
+            if value is None:
+                os.unsetenv(name)
+            else:
+                os.putenv(name, value)
 
 
 def _directory() -> str | None:
