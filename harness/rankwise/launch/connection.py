@@ -5,7 +5,7 @@ import selectors
 from typing import Literal
 
 from rankwise.launch.crew import News
-from rankwise.rank.channel import Channel
+from rankwise.rank.channel import Channel, room_to_read
 from rankwise.rank.frames import stack_in_dump
 from rankwise.rank.messages import Aside, Printed, Turn
 from rankwise.rank.stdio import TURN_PREFIX, TURN_RANK
@@ -32,6 +32,7 @@ class Connection:
         self._speakers: dict[Source, int] = dict.fromkeys(("messages", *PIPES), ranks[0])
         self._dump = b""  # what faulthandler has written
         self._dump_wanted = False
+        self._room = room_to_read(_MORE_THAN_A_PIPE)
 
     def read(self, source: Source, news: News) -> bool:
         """Add what one read brings. Returns False once the source has closed."""
@@ -39,7 +40,7 @@ class Connection:
             self._read_messages(news)
             return not self.channel.closed
         try:
-            data = os.read(self.pipes[source], _MORE_THAN_A_PIPE)
+            data = self._room[: os.readv(self.pipes[source], [self._room])]
         except BlockingIOError:
             return True
         if source == "stacks":

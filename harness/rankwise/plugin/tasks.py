@@ -24,6 +24,7 @@ class RunItem:
     """The task of running an item's three phases."""
 
     item: Address
+    location: tuple[str, int | None, str]  # the item's, which each rank would look for in its file
     folder: Path | None  # the start of the names of this run's temporary folders
     keep_for: Address | None = None  # the next item, whose wider fixtures are kept
     once: dict[tuple[str, str], bytes] = field(default_factory=dict)

@@ -1,5 +1,6 @@
 """Pickled messages over a socket between two of our own processes."""
 
+import mmap
 import pickle
 import socket
 import struct
@@ -9,11 +10,20 @@ from typing import Any
 
 _LENGTH = struct.Struct("!Q")
 _SMALL = 2048
+_MOST_AT_ONCE = 1 << 18
 
 
 def encode(message: object) -> bytes:
     data = pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
     return _LENGTH.pack(len(data)) + data
+
+
+def room_to_read(size: int) -> mmap.mmap:
+    """Memory to read into again and again, whose pages cost nothing until they are used.
+
+    A plain read of this size would map, shrink and unmap its result each time.
+    """
+    return mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
 
 
 # A loop of collectives sends the same few messages over and over, and all are immutable.
@@ -27,6 +37,7 @@ class Channel:
         self.socket = connection
         self.closed = False  # the other end has gone
         self._buffer = bytearray()
+        self._room = room_to_read(_MOST_AT_ONCE)
         self._unread: deque[Any] = deque()
 
     def send(self, message: object) -> None:
@@ -43,13 +54,13 @@ class Channel:
     def read(self, wait: bool = False) -> list[Any]:
         """The messages that one read completes."""
         try:
-            data = self.socket.recv(1 << 18, 0 if wait else socket.MSG_DONTWAIT)
+            size = self.socket.recv_into(self._room, 0, 0 if wait else socket.MSG_DONTWAIT)
         except BlockingIOError:
             return []
         except ConnectionError:
-            data = b""
-        self.closed = not data
-        self._buffer += data
+            size = 0
+        self.closed = not size
+        self._buffer += self._room[:size]
         messages = list(self._unread)
         self._unread.clear()
         return messages + self._decode()

@@ -118,6 +118,7 @@ class RankedRun(ItemRun):
         nextitem = self._nextitem if self._options.reuse and not self._fresh else None
         task = RunItem(
             address_of(self.item),
+            self.item.location,
             keep_for=address_of(nextitem) if nextitem else None,
             once=self._once_values,
             folder=self._folder,

@@ -114,6 +114,7 @@ class ItemRunner:
         for definition in filter(once.is_once, pytest_internals.fixtures_of(item)):
             value = partial(self._value_of, once.key_of(definition))
             pytest_internals.replace_fixture(definition, value)
+        item.location = task.location
         if self._threads:
             self._threads.begin(rank.number, item)
         pytest_internals.start_afresh(item)

@@ -114,7 +114,6 @@ class ThreadState:
 
     def begin(self, rank: int, item: pytest.Function) -> None:
         """Give the rank its own attributes of the item, and its own copy of the parameters."""
-        _ = item.location  # which is cached: in the pristine state, it serves every rank
         item.__dict__ = dict(self._pristine.setdefault(item, vars(item)))
         self._items[rank] = item, vars(item)
         if hasattr(item, "callspec"):
