@@ -51,10 +51,10 @@ def four_empty_collectives(_: object) -> None:
 def kernels_alone(
     model: torch.nn.Module, optimiser: torch.optim.Optimizer, bags: int
 ) -> Callable[[object], None]:
-    """The floor of a large step: nothing is checked, routed or sorted, and nothing is sent.
+    """The floor of a large step: nothing is checked, routed, sorted or packed.
 
-    What remains is to look up each shard's ids, write its gradient, and add that. The model must
-    have a gradient, whose ids are used.
+    What remains is to send the sizes, ids, sums and gradients, look up each shard's ids, write its
+    gradient, and add that. The model must have a gradient, whose ids are used.
     """
     work = []
     for shard in filter(torch.numel, model.parameters()):
@@ -63,9 +63,17 @@ def kernels_alone(
         sources = torch.arange(len(ids)) * bags // len(ids)
         work.append((shard, ids, starts, torch.randn(bags, shard.shape[1]), sources))
 
+    # Ranks must agree on the sizes, and each has about as many ids.
+    count = torch.tensor(sum(len(ids) for _, ids, *_ in work))
+    dist.all_reduce(count, dist.ReduceOp.MIN)
+    all_ids = torch.zeros(2, int(count) // 2, dtype=torch.int64)
+    all_sums = torch.cat([rows for *_, rows, _ in work])
+    payloads = [(torch.empty_like(p), p) for p in (torch.ones(2), all_ids, all_sums, all_sums)]
+
     @torch.no_grad()
-    def step(batch: object) -> None:
-        four_empty_collectives(batch)
+    def step(_: object) -> None:
+        for received, sent in payloads:
+            dist.all_to_all_single(received, sent)
         for shard, ids, starts, rows, sources in work:
             torch.nn.functional.embedding_bag(ids, shard.detach(), starts, mode="sum")
             torch.index_select(rows, 0, sources, out=shard.grad._values())
@@ -120,7 +128,7 @@ def measure(size: Size, sharding: str) -> list[Row]:
         torch.cat(list(ours(batches[0]).values()), dim=1).backward(direction)
         floor = kernels_alone(ours, optimiser, size.samples * dist.get_world_size())
         times = interleave(lambda: timed(floor), lambda: timed(their_step), ROUNDS)
-        found.append(Row("Its floor: torch's kernels, empty all-to-alls", "TorchRec", None, *times))
+        found.append(Row("Its floor: torch's kernels and the all-to-alls", "TorchRec", None, *times))
     elif sharding == SHARDINGS[-1]:
         times = interleave(lambda: timed(four_empty_collectives), lambda: timed(their_step), ROUNDS)
         found.append(Row("Its floor: four empty all-to-alls", "TorchRec", None, *times))
