@@ -199,10 +199,11 @@ class Environment:
     def enter(self, rank: int) -> None:
         before = self._environ._data
         own = self._saved[rank] if rank in self._saved else self._saved[DRIVER].copy()
+        # A rank's helper thread may set a variable at any time, so copy before it can reach `own`.
+        as_before, self._as_entered = self._as_entered, own.copy()
         self._environ._data = self._environb._data = own
-        if before != self._as_entered:
-            self._varying.update(name for name, _ in before.items() ^ self._as_entered.items())
-        self._as_entered = own.copy()
+        if before != as_before:
+            self._varying.update(name for name, _ in before.items() ^ as_before.items())
         for name in self._varying:
             value = own.get(name)
             if value == before.get(name):

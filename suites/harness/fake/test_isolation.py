@@ -20,6 +20,8 @@ from torch.distributed.tensor.parallel import loss_parallel
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import rankwise
+from rankwise.fake.scheduler import DRIVER
+from rankwise.fake.state import Environment
 from rankwise.plugin import pytest_internals
 
 on_both = pytest.mark.ranks(3, backend=["threads", "gloo"], only=True)
@@ -114,6 +116,30 @@ def test_a_child_process_gets_its_ranks_environment(rank, monkeypatch):
     dist.barrier()
     seen = subprocess.run(["sh", "-c", 'printf "$RANK,$OWN"'], capture_output=True, text=True)
     assert seen.stdout == (f"{rank},rank {rank}" if rank else "0,")
+
+
+def set_a_variable_during_a_handover():
+    """As a helper thread may, at the first line after the next rank's variables are in place."""
+    environment = Environment()
+    environment.leave(DRIVER)
+    drivers = os.environ._data
+
+    def interrupt(frame, event, argument):
+        if os.environ._data is not drivers:
+            os.environ["MEANWHILE"] = "yes"
+        return interrupt
+
+    sys.settrace(interrupt)
+    environment.enter(0)
+    sys.settrace(None)
+    assert os.environ["MEANWHILE"] == "yes"
+    environment.leave(0)
+    environment.enter(1)
+    return subprocess.check_output("echo ${MEANWHILE-no}", shell=True)
+
+
+def test_a_variable_that_is_set_during_a_handover_stays_with_one_rank():
+    assert rankwise.run(set_a_variable_during_a_handover, ranks=1, backend="gloo") == [b"no\n"]
 
 
 @on_both
