@@ -195,13 +195,13 @@ def _fits(
         for found in placing.as_blocks(reference, [term.values for term in terms], allowed):
             yield Fit(reference, terms, found, kind, calls)
     for kind, terms in readings:
-        yield from _with_gaps(reference, terms, kind, calls)
+        yield from _with_gaps(reference, terms, allowed, kind, calls)
 
 
 def _with_gaps(
-    reference: torch.Tensor, pieces: Sequence[Piece], addends: str, calls: int
+    reference: torch.Tensor, pieces: Sequence[Piece], allowed: float, addends: str, calls: int
 ) -> Iterator[Fit]:
-    for found in placing.with_gaps(reference, [piece.values for piece in pieces]):
+    for found in placing.with_gaps(reference, [piece.values for piece in pieces], allowed):
         yield Fit(reference, pieces, found, addends, calls)
 
 
@@ -211,12 +211,12 @@ def _without_coincidence(fit: Fit, pieces: Sequence[Piece], allowed: float) -> F
     They then pass for the terms of a mean, or for replicas that differ.
     """
     if fit.addends == "mean":
-        as_parts = _with_gaps(fit.reference, pieces, "", fit.calls)
+        as_parts = _with_gaps(fit.reference, pieces, allowed, "", fit.calls)
         fit = next((other for other in as_parts if other.agrees(allowed)), fit)
     if fit.spread[0] <= allowed * REPLICAS_SHARE:
         return fit
     # Only a much nearer layout will do, as a replica that is wrong may fit other slices as well.
-    others = _with_gaps(fit.reference, fit.pieces, fit.addends, fit.calls)
+    others = _with_gaps(fit.reference, fit.pieces, allowed, fit.addends, fit.calls)
     nearer = (other for other in others if other.agrees(fit.error / 2))
     return min(nearer, key=lambda other: other.error, default=fit)
 

@@ -15,10 +15,11 @@ from rankwise.numerics.distance import finite
 
 # For each dimension, the indices that a part holds. At most one of them is a list.
 Place = tuple[slice | list[int], ...]
+_Region = tuple[Place, torch.Tensor]  # a part of the whole, and a sketch of each of its slices
 
 _CHANNELS = 8  # a search sees this many random mixtures of the dimensions that are not cut
 _ROUNDING = 1e-11  # of a squared distance, over the tensor's squared norm
-_MOST_PAIRS = 1 << 22  # of slices, that are compared one with another
+_MOST_PAIRS = 1 << 22  # of slices, that are compared one with another at a time
 _SAMPLE = 64  # a part's slices that are enough to tell which region it lies in
 
 
@@ -54,10 +55,15 @@ def as_blocks(
     yield from _anywhere(whole, parts, slack)
 
 
-def with_gaps(whole: torch.Tensor, parts: Sequence[torch.Tensor]) -> Iterator[Placing]:
-    """A part's slices need not be adjacent. This search costs many times as much."""
-    yield from _as_interleaved(whole, parts)
-    yield from _as_picked(whole, parts)
+def with_gaps(
+    whole: torch.Tensor, parts: Sequence[torch.Tensor], slack: float
+) -> Iterator[Placing]:
+    """A part's slices need not be adjacent.
+
+    This costs many times as much, so each way is given up once a part is far beyond `slack`.
+    """
+    yield from _as_interleaved(whole, parts, slack)
+    yield from _as_picked(whole, parts, slack)
 
 
 def has_distinct_slices(whole: torch.Tensor, dims: Sequence[int]) -> bool:
@@ -99,7 +105,9 @@ def _anywhere(
             yield Placing(places)
 
 
-def _as_interleaved(whole: torch.Tensor, parts: Sequence[torch.Tensor]) -> Iterator[Placing]:
+def _as_interleaved(
+    whole: torch.Tensor, parts: Sequence[torch.Tensor], slack: float
+) -> Iterator[Placing]:
     """Each part has a block of each of some equal sections, as of a fused QKV projection."""
     for dim in cut_dimensions(whole.shape, parts):
         common = math.gcd(whole.shape[dim], *(part.shape[dim] for part in parts))
@@ -107,7 +115,12 @@ def _as_interleaved(whole: torch.Tensor, parts: Sequence[torch.Tensor]) -> Itera
             if common % sections:
                 continue
             folded = [part.unflatten(dim, (sections, -1)) for part in parts]
-            placing = next(_anywhere(whole.unflatten(dim, (sections, -1)), folded, 0.0))
+            target = whole.unflatten(dim, (sections, -1))
+            cut = cut_dimensions(target.shape, folded)
+            sketch = _sketch(target, cut)
+            if _is_far(_sliding_errors(sketch, _sketch(folded[0], cut)).min(), sketch, slack):
+                continue
+            placing = next(_anywhere(target, folded, 0.0))
             indices = torch.arange(whole.shape[dim]).view(sections, -1)
             yield Placing(
                 [
@@ -117,20 +130,31 @@ def _as_interleaved(whole: torch.Tensor, parts: Sequence[torch.Tensor]) -> Itera
             )
 
 
-def _as_picked(whole: torch.Tensor, parts: Sequence[torch.Tensor]) -> Iterator[Placing]:
+def _as_picked(
+    whole: torch.Tensor, parts: Sequence[torch.Tensor], slack: float
+) -> Iterator[Placing]:
     """Along one dimension a part has any of the slices, in order, as an expert has tokens."""
     for dim in cut_dimensions(whole.shape, parts):
-        if whole.shape[dim] * max(part.shape[dim] for part in parts) > _MOST_PAIRS:
-            continue
-        regions = {
-            shape: [
-                (region, _sketch(whole[region], [dim]).T)
-                for region in _even_blocks(whole.shape, shape, dim, len(parts))
-            ]
-            for shape in {part.shape for part in parts}
-        }
-        picked = [_pick_region(regions[part.shape], part, dim) for part in parts]
-        yield Placing([place for place, _ in picked], [c for _, copies in picked for c in copies])
+        regions: dict[torch.Size, list[_Region]] = {}
+        found = []
+        for part in parts:
+            if part.shape not in regions:
+                blocks = _even_blocks(whole.shape, part.shape, dim, len(parts))
+                regions[part.shape] = [(each, _sketch(whole[each], [dim]).T) for each in blocks]
+            ours = _sketch(part, [dim]).T
+            best = _nearest_regions(regions[part.shape], ours, slack)
+            if not best:
+                break
+            found.append((best, ours))
+        else:
+            picked = [_pick(best, ours, dim) for best, ours in found]
+            copies = [copy for _, others in picked for copy in others]
+            yield Placing([place for place, _ in picked], copies)
+
+
+def _is_far(squared_error: float | torch.Tensor, sketch: torch.Tensor, slack: float) -> bool:
+    """Whether an error in a sketch is more than chance can make of a true one within `slack`."""
+    return bool(squared_error > (4 * slack) ** 2 + _ROUNDING * sketch.square().sum())
 
 
 def _with(place: Place, dim: int, indices: slice | list[int]) -> Place:
@@ -211,25 +235,34 @@ def _spans(size: int, length: int, most_step: int) -> Iterator[slice]:
             yield slice(start, start + (length - 1) * step + 1, step if step > 1 else None)
 
 
-def _pick_region(
-    regions: Sequence[tuple[Place, torch.Tensor]], part: torch.Tensor, dim: int
-) -> tuple[Place, list[Place]]:
-    """A part's place in the best of the regions, each given with its sketch, and all its copies."""
-    ours = _sketch(part, [dim]).T
-    best = regions
-    if len(regions) > 1:
-        sample = ours[:: math.ceil(len(ours) / _SAMPLE)]
-        errors = [_align(_squared_distances(sample, theirs))[0] for _, theirs in regions]
-        most = min(errors) + _ROUNDING * float(ours.square().sum())
-        best = [region for region, error in zip(regions, errors, strict=True) if error <= most]
-    region, theirs = best[0]
-    distances = _squared_distances(ours, theirs)
+def _nearest_regions(regions: Sequence[_Region], ours: torch.Tensor, slack: float) -> list[_Region]:
+    """The one that fits a sample of a part's slices best, and its repeats. None if that is far."""
+    sample = ours[:: math.ceil(len(ours) / _SAMPLE)]
+    errors = [_align(_squared_distances(sample, theirs))[0] for _, theirs in regions]
+    _, best = regions[int(np.argmin(errors))]
+    if _is_far(min(errors), best, slack):
+        return []
+    rounding = _ROUNDING * float(best.square().sum())
+    return [region for region in regions if torch.dist(region[1], best) ** 2 <= rounding]
+
+
+def _pick(regions: Sequence[_Region], ours: torch.Tensor, dim: int) -> tuple[Place, list[Place]]:
+    """Match a part's slices to those of some equal regions: their place, and all their copies."""
+    first, theirs = regions[0]
     rounding = _ROUNDING * float(theirs.square().sum())
-    near = distances <= 1.5 * distances.min(1, keepdims=True) + rounding
-    copies = near.any(0).nonzero()[0].tolist()
-    repeats = [other for other, sketch in best if torch.dist(sketch, theirs) ** 2 <= rounding]
-    place = _with(region, dim, _align(np.where(near, distances.min(1)[:, None], distances))[1])
-    return place, [_with(other, dim, copies) for other in repeats]
+    picked: list[int] = []
+    is_copy = np.zeros(len(theirs), dtype=bool)
+    for some in ours.split(max(1, _MOST_PAIRS // len(theirs))):
+        distances = _squared_distances(some, theirs)
+        least = distances.min(1, keepdims=True)
+        near = distances <= 1.5 * least + rounding
+        is_copy |= near.any(0)
+        start = picked[-1] + 1 if picked else 0
+        stop = len(theirs) - (len(ours) - len(picked) - len(some))  # later slices need places too
+        _, columns = _align(np.where(near, least, distances)[:, start:stop])
+        picked += [start + column for column in columns]
+    copies = is_copy.nonzero()[0].tolist()
+    return _with(first, dim, picked), [_with(region, dim, copies) for region, _ in regions]
 
 
 def _squared_distances(ours: torch.Tensor, theirs: torch.Tensor) -> np.ndarray:

@@ -95,6 +95,17 @@ def test_slices_need_not_be_adjacent(parts, cut):
     assert not layout_of(WHOLE, parts[1:])
 
 
+@pytest.mark.parametrize("rows", ["strided", "zigzag"])
+def test_a_long_dimension_may_have_gaps(rows):
+    whole = normal(4097, 8)
+    first, second, third, fourth = whole.chunk(4)
+    zigzag = [torch.cat([first, fourth]), torch.cat([second, third])]
+    parts = zigzag if rows == "zigzag" else [whole[::2], whole[1::2]]
+    assert layout_of(whole, parts).interleaved
+    parts[0] = parts[0].index_add(0, torch.tensor([2001]), torch.ones(1, 8))
+    assert not layout_of(whole, parts)
+
+
 def test_slices_must_keep_their_order():
     assert not layout_of(WHOLE, [rows.flip(0) for rows in WHOLE.chunk(2)])
 
