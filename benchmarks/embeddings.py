@@ -128,7 +128,7 @@ def measure(size: Size, sharding: str) -> list[Row]:
         torch.cat(list(ours(batches[0]).values()), dim=1).backward(direction)
         floor = kernels_alone(ours, optimiser, size.samples * dist.get_world_size())
         times = interleave(lambda: timed(floor), lambda: timed(their_step), ROUNDS)
-        found.append(Row("Its floor: torch's kernels and the all-to-alls", "TorchRec", None, *times))
+        found.append(Row("Its floor: torch's kernels and all-to-alls", "TorchRec", None, *times))
     elif sharding == SHARDINGS[-1]:
         times = interleave(lambda: timed(four_empty_collectives), lambda: timed(their_step), ROUNDS)
         found.append(Row("Its floor: four empty all-to-alls", "TorchRec", None, *times))
