@@ -85,6 +85,9 @@ class Fit:
     def agrees(self, allowed: float) -> bool:
         return self.error <= allowed and not self.missing
 
+    def has_close_replicas(self, allowed: float) -> bool:
+        return self.spread[0] <= allowed * REPLICAS_SHARE
+
     @property
     def places(self) -> Places:
         return {p.label: place for p, place in zip(self.pieces, self.placing.places, strict=True)}
@@ -213,7 +216,7 @@ def _without_coincidence(fit: Fit, pieces: Sequence[Piece], allowed: float) -> F
     if fit.addends == "mean":
         as_parts = _with_gaps(fit.reference, pieces, allowed, "", fit.calls)
         fit = next((other for other in as_parts if other.agrees(allowed)), fit)
-    if fit.spread[0] <= allowed * REPLICAS_SHARE:
+    if fit.has_close_replicas(allowed):
         return fit
     # Only a much nearer layout will do, as a replica that is wrong may fit other slices as well.
     others = _with_gaps(fit.reference, fit.pieces, allowed, fit.addends, fit.calls)

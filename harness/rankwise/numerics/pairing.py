@@ -1,5 +1,6 @@
 """Lays the pieces of several calls over the calls of the reference, as with micro-batches."""
 
+import math
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -23,6 +24,15 @@ class Match:
     agrees: bool
     failed_call: int = 0  # of the reference, where that is known
 
+    @property
+    def error(self) -> float:
+        return math.hypot(*(fit.error for fit in self.fits))
+
+    @property
+    def takes_a_mean(self) -> bool:
+        """Of more than a loss."""
+        return any(fit.addends == "mean" and fit.reference.numel() > 1 for fit in self.fits)
+
 
 def match(
     references: Sequence[torch.Tensor],
@@ -34,6 +44,26 @@ def match(
 ) -> Match | None:
     """A pairing that agrees, or else the most telling one. None if the shapes allow none."""
     failures = []
+    attempts = _attempts(references, pieces, allowed, addends, known)
+    for found in attempts:
+        if found.agrees:
+            return _without_coincidence(found, attempts, allowed)
+        failures.append(found)
+
+    def telling(failure: Match) -> tuple[int, bool]:
+        last = failure.fits[-1]
+        return failure.failed_call, last.error <= allowed(last.reference)
+
+    return max(failures, key=telling, default=None)
+
+
+def _attempts(
+    references: Sequence[torch.Tensor],
+    pieces: Sequence[Piece],
+    allowed: Allowed,
+    addends: bool,
+    known: Places | None,
+) -> Iterator[Match]:
     for pairs, in_turn in _pairings(references, pieces):
         usable = _with_comparable_shapes(pairs, flat=not addends)
         if not usable:
@@ -43,16 +73,20 @@ def match(
             most = allowed(reference)
             fits.append(best_fit(reference, parts, most, addends=addends, known=known))
             if not fits[-1].agrees(most):
-                failures.append(Match(fits, False, len(fits) - 1 if in_turn else 0))
+                yield Match(fits, False, len(fits) - 1 if in_turn else 0)
                 break
         else:
-            return Match(fits, True)
+            yield Match(fits, True)
 
-    def telling(failure: Match) -> tuple[int, bool]:
-        last = failure.fits[-1]
-        return failure.failed_call, last.error <= allowed(last.reference)
 
-    return max(failures, key=telling, default=None)
+def _without_coincidence(found: Match, later: Iterator[Match], allowed: Allowed) -> Match:
+    """As in `layouts.py`: rows that are alike also fit a call that they do not belong to."""
+    agreeing = (other for other in later if other.agrees)
+    if found.takes_a_mean:
+        return next((other for other in agreeing if not other.takes_a_mean), found)
+    if all(fit.has_close_replicas(allowed(fit.reference)) for fit in found.fits):
+        return found
+    return next((other for other in agreeing if other.error <= found.error / 2), found)
 
 
 def _pairings(

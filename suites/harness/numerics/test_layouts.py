@@ -260,6 +260,26 @@ def test_nor_for_replicas_that_differ():
         assert best_fit(ALIKE, pieces, most, addends=True).spread[0] <= most / 2
 
 
+def test_calls_that_pair_only_as_a_mean_are_paired_another_way():
+    whole, most = ALIKE[[0, 0, 1, 1]], 0.7 * distance(ALIKE[0], ALIKE[1])
+    pieces = [Piece((row // 2,), whole[row : row + 1], row % 2) for row in range(4)]
+    found = match(whole.chunk(2), pieces, lambda reference: most, addends=True)
+    assert found.agrees
+    assert not any(fit.addends for fit in found.fits)
+
+
+def test_so_are_calls_that_pair_only_as_replicas_that_differ():
+    pieces = [
+        Piece((2 * rank + copy,), values, call)
+        for rank, rows in enumerate(ALIKE.chunk(3))
+        for copy in range(2)
+        for call, values in enumerate(rows.chunk(2))
+    ]
+    found = match(ALIKE.chunk(2), pieces, lambda each: 0.013 * magnitude(each), addends=True)
+    assert found.agrees
+    assert not any(fit.spread[0] for fit in found.fits)
+
+
 @pytest.mark.parametrize("seed", range(10))
 def test_a_wrong_replica_is_not_explained_away_as_other_rows(seed):
     whole = normal(1, 2, 8, seed=seed) + normal(6, 2, 8, seed=100 + seed) / 50
