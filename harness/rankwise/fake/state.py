@@ -190,7 +190,7 @@ class Environment:
         self._environ: Any = os.environ
         self._environb: Any = os.environb
         self._saved: dict[int, dict[bytes, bytes]] = {}
-        self._as_entered = self._environ._data.copy()
+        self._as_entered = dict(os.environb)
         self._varying: set[bytes] = set()  # the names that anybody has changed
 
     def leave(self, rank: int) -> None:

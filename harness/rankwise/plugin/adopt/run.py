@@ -116,6 +116,7 @@ class AdoptedRun(ItemRun):
         self.item.stash[ON_OUR_RANKS] = True
         task = RunAdopted(
             address_of(self.item),
+            self.item.location,
             folder=self._starter.new_folder(self.item),
             arguments=arguments,
             inheritance=Inheritance.of_this_process(),
