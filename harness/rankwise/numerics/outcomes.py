@@ -167,7 +167,7 @@ def _replicas_differ(point: Point, found: Match, allowance: Allowance) -> Differ
 
 
 def _agreed(point: Point, found: Match, allowance: Allowance) -> Agreed:
-    error = sum(fit.error**2 for fit in found.fits) ** 0.5
+    error = found.error
     measure = Measure(error, sum(record.norm**2 for record in point.expected) ** 0.5)
     first = found.fits[0]
     training = point.expected[0].training

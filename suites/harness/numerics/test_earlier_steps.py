@@ -100,6 +100,20 @@ def test_sgd_may_move_a_parameter_whose_gradient_is_only_rounding():
         twins.evaluate()
 
 
+def step_under_autocast(module, make_optimizer, rows, factor=1):
+    """Keep the optimiser that this returns, or `compare` cannot see its state."""
+    optimizer = make_optimizer(module.parameters())
+    with torch.autocast("cpu"):
+        (module(rows).sum() * factor).backward()
+    optimizer.step()
+    optimizer.zero_grad()
+    return optimizer
+
+
+def with_momentum(parameters):
+    return torch.optim.SGD(parameters, lr=0.001, momentum=0.9)
+
+
 def step_across_a_relu(optimizer, near_the_kink, factor):
     """For some activations, an input's last digit decides whether they have a gradient."""
     reference = nn.Sequential(nn.Linear(1, 64), nn.ReLU())
@@ -108,18 +122,15 @@ def step_across_a_relu(optimizer, near_the_kink, factor):
     model, optimizers = copy.deepcopy(reference), []
     model[0].bias.register_hook(lambda gradient: gradient * factor)
     for each, last_digit in ((model, 2**-7), (reference, 0)):
-        optimizers.append(optimizer(each.parameters()))
-        with torch.autocast("cpu"):
-            each(torch.tensor([[1.0 + last_digit], [2.0]])).sum().backward()
-        optimizers[-1].step()
-        each.zero_grad()
+        rows = torch.tensor([[1.0 + last_digit], [2.0]])
+        optimizers.append(step_under_autocast(each, optimizer, rows))
     with rankwise.compare(model, reference), torch.autocast("cpu"), torch.no_grad():
         model(torch.ones(1, 1)), reference(torch.ones(1, 1))
 
 
 @pytest.mark.parametrize(
     ("optimizer", "near_the_kink"),
-    [(torch.optim.Adam, 2), (lambda each: torch.optim.SGD(each, lr=0.001, momentum=0.9), 6)],
+    [(torch.optim.Adam, 2), (with_momentum, 6)],
     ids=["adam", "sgd"],
 )
 def test_what_rounding_across_a_relu_explains_gets_a_warning(optimizer, near_the_kink):
@@ -132,7 +143,7 @@ def test_what_rounding_across_a_relu_explains_gets_a_warning(optimizer, near_the
 
 @pytest.mark.parametrize(
     "optimizer",
-    [torch.optim.Adam, lambda each: torch.optim.SGD(each, lr=0.001, momentum=0.9)],
+    [torch.optim.Adam, with_momentum],
     ids=["adam", "sgd"],
 )
 def test_many_relus_excuse_no_scaled_gradient(optimizer):
@@ -140,11 +151,7 @@ def test_many_relus_excuse_no_scaled_gradient(optimizer):
     reference = nn.Sequential(nn.Linear(8, 32), *(nn.ReLU() for _ in range(24)))
     model, rows, optimizers = copy.deepcopy(reference), torch.randn(16, 8), []
     for each, factor in ((model, 0.75), (reference, 1)):
-        optimizers.append(optimizer(each.parameters()))
-        with torch.autocast("cpu"):
-            (each(rows).sum() * factor).backward()
-        optimizers[-1].step()
-        each.zero_grad()
+        optimizers.append(step_under_autocast(each, optimizer, rows, factor))
     with differs(model, reference, r".*, 0\.(weight|bias)"), torch.autocast("cpu"), torch.no_grad():
         model(rows), reference(rows)
 
@@ -156,11 +163,7 @@ def test_a_small_parameter_is_not_measured_against_another_module():
     model, rows, optimizers = copy.deepcopy(reference), torch.randn(16, 8), []
     model[0].bias.register_hook(lambda gradient: 2 * gradient)
     for each in (model, reference):
-        optimizers.append(torch.optim.SGD(each.parameters(), lr=0.001, momentum=0.9))
-        with torch.autocast("cpu"):
-            each(rows).sum().backward()
-        optimizers[-1].step()
-        each.zero_grad()
+        optimizers.append(step_under_autocast(each, with_momentum, rows))
     with differs(model, reference, "the start, 0.bias"), torch.autocast("cpu"), torch.no_grad():
         model(rows), reference(rows)
 
