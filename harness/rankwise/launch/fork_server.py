@@ -22,6 +22,7 @@ from rankwise.rank.messages import Placement
 LENGTH = struct.Struct("!I")
 MOST_FDS = 253  # that one message can carry
 _FORKS_FOR_HUGE_PAGES = 24  # moving to them costs about what so many forks then save
+_HELD_IN_A_FORK = {signal.SIGCHLD, signal.SIGINT, signal.SIGTERM}
 
 
 class Workload(NamedTuple):
@@ -118,6 +119,7 @@ class ForkServer:
         self._serials: dict[int, int] = {}  # by pid
         self._why_not_forked = ""
         self._wakeup = socket.socketpair()
+        self._handlers_of_forks: dict[int, Any] = {signal.SIGCHLD: None, signal.SIGTERM: None}
 
     def serve(self) -> None:
         os.set_inheritable(self._control.socket.fileno(), False)
@@ -181,7 +183,7 @@ class ForkServer:
         if self._forks(request):
             self._warm_up_for(request)
         template = os.getpid()
-        pid = forking.fork()
+        pid = self._fork()
         if pid == 0:
             try:
                 self._become_rank_process(request, fds, template)
@@ -192,6 +194,23 @@ class ForkServer:
             os.close(fd)
         self._serials[pid] = request.serial
         self._control.send(Started(request.serial, pid, self._why_not_forked))
+
+    def _fork(self) -> int:
+        """The fork holds its signals until `_let_go`. Our handlers would swallow them."""
+        self._mask = signal.pthread_sigmask(signal.SIG_BLOCK, _HELD_IN_A_FORK)
+        pid = forking.fork()
+        if pid:
+            signal.pthread_sigmask(signal.SIG_SETMASK, self._mask)
+        return pid
+
+    def _let_go(self) -> None:
+        """In a fork, stop being the server."""
+        signal.set_wakeup_fd(-1)
+        for number, handler in self._handlers_of_forks.items():
+            signal.signal(number, signal.SIG_DFL if handler is None else handler)
+        for own in (self._control.socket, *self._wakeup):
+            own.close()
+        signal.pthread_sigmask(signal.SIG_SETMASK, self._mask)
 
     def _forks(self, request: Start) -> bool:
         return not (self._why_not_forked or request.placement.layout.spawned)
@@ -211,11 +230,7 @@ class ForkServer:
         os.setpgid(0, 0)
         forking.die_with(template)
         forking.adopt_orphans()  # so that they reach the template only when this process ends
-        signal.set_wakeup_fd(-1)
-        for number in (signal.SIGCHLD, signal.SIGTERM):
-            signal.signal(number, signal.SIG_DFL)
-        for own in (self._control.socket, *self._wakeup):
-            own.close()
+        self._let_go()
         for target, fd in zip((1, 2), fds, strict=False):
             os.dup2(fd, target)
             os.close(fd)

@@ -18,7 +18,6 @@ from contextlib import suppress
 from multiprocessing import forkserver
 from typing import Any, NamedTuple, NoReturn
 
-from rankwise.launch import forking
 from rankwise.launch.children import internals
 from rankwise.launch.children.head_start import HeadStart
 from rankwise.launch.children.imports import Imports, Inputs
@@ -67,7 +66,6 @@ class _ChildServer(ForkServer):
         self._imports = Imports()
         self._first_environment = dict(os.environ)
         self._sentinels: dict[int, int] = {}  # by pid
-        self._handlers: dict[int, Any] = {}
         self._files: list[io.IOBase] = []
         self._finalizers = exit_finalizers()
 
@@ -90,7 +88,7 @@ class _ChildServer(ForkServer):
             self._why_not_forked = "importing them starts a thread"
         if self._imports.has_exit_handler:
             self._why_not_forked = "importing them registers an exit handler"
-        self._handlers = {each: signal.getsignal(each) for each in (signal.SIGCHLD, signal.SIGTERM)}
+        self._handlers_of_forks = {each: signal.getsignal(each) for each in self._handlers_of_forks}
         # What they clean up is shared by all children, so the first to end must not.
         self._finalizers = exit_finalizers()
         for finalizer in self._finalizers:
@@ -123,7 +121,7 @@ class _ChildServer(ForkServer):
 
     def _obey(self) -> None:
         request, fds = self._receive()
-        pid = forking.fork()
+        pid = self._fork()
         if pid == 0:
             self._become_child(request, fds)
         sentinel = self._sentinels[pid] = fds.pop(3)
@@ -145,28 +143,21 @@ class _ChildServer(ForkServer):
         code = 1
         try:
             *streams, sentinel, data, tracker = fds[:OWN_FDS]
-            self._let_go(sentinel)
+            for fd in (sentinel, *self._sentinels.values()):
+                os.close(fd)
             for target, fd in enumerate(streams):
                 os.dup2(fd, target)
                 os.close(fd)
             if os.isatty(1) and isinstance(sys.stdout, io.TextIOWrapper):
                 sys.stdout.reconfigure(line_buffering=True)
+            tempfile.tempdir = None  # it was chosen by the template's TMPDIR
             self._imports.take_on(request.environment)
+            self._let_go()
             code = internals.run_child(data, os.dup(data), tracker, fds[OWN_FDS:])
         except BaseException:
             traceback.print_exc()
         finally:
             self._exit(code)
-
-    def _let_go(self, sentinel: int) -> None:
-        signal.set_wakeup_fd(-1)
-        for number, handler in self._handlers.items():
-            signal.signal(number, signal.SIG_DFL if handler is None else handler)
-        for own in (self._control.socket, *self._wakeup):
-            own.close()
-        for fd in (sentinel, *self._sentinels.values()):
-            os.close(fd)
-        tempfile.tempdir = None  # it was chosen by the template's TMPDIR
 
     def _exit(self, code: int) -> NoReturn:
         """End as an interpreter does, less the freeing of torch, which takes half a second."""
