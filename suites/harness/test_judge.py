@@ -86,6 +86,14 @@ def test_a_lost_peer_is_not_the_cause_even_when_it_is_heard_first():
     assert ranks.ruling() == ("crash", (1,))
 
 
+@pytest.mark.parametrize("lost_peer", [True, False])
+def test_a_lost_peer_points_to_the_ranks_that_had_finished(lost_peer):
+    ranks = Ranks(3)
+    ranks.finish(1)
+    ranks.judge.feed(0, PhaseEnded("call", "failed", "Connection closed", lost_peer=lost_peer))
+    assert ("rank 1 had finished" in ranks.judge.rule(impatient=True).body) == lost_peer
+
+
 @pytest.mark.parametrize(
     ("status", "ruling"),
     [({}, ("deadlock", (0, 1))), ({"busy": True}, None), ({"probes": 1}, None)],

@@ -51,6 +51,7 @@ def sizes_differ(rank):
 
 
 def rank_1_returns(rank):
+    dist.barrier()  # else rank 0 may still be connecting, and fail there
     if rank == 0:
         dist.barrier()
 

@@ -1,6 +1,6 @@
 """`error` and `crash`: a rank raised, or its process ended."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 
 from rankwise.verdict.events import PHASES, PhaseEnded
 from rankwise.verdict.meeting import Arrival, Need
@@ -25,6 +25,7 @@ def error(
         parts.rank_table(summaries.items()) if differ else "",
         _other_tracebacks(causes, lead),
         _unanswered(causes, timed_out or {}),
+        _left_early(ranks, causes) if lead.lost_peer else "",
         parts.who_waits(standstill, exclude=failures),
         parts.aftermath(ranks, exclude=causes),
     )
@@ -79,6 +80,17 @@ def _unanswered(failed: Iterable[int], timed_out: Mapping[int, tuple[Arrival, Ne
             (rank, (f"never joined by {name_ranks(need.ranks)}", *parts.call_cells(arrival)))
         )
     return parts.rank_table(rows)
+
+
+def _left_early(ranks: Ranks, failed: Collection[int]) -> str:
+    """gloo lets one rank out of a call, or of making a group, while another is still in it."""
+    left = [rank for rank, progress in enumerate(ranks) if progress.finished and rank not in failed]
+    if not left:
+        return ""
+    return (
+        f"  {name_ranks(left)} had finished, and may have hung up too soon. Call dist.barrier() "
+        "before a rank exits or destroys its group."
+    )
 
 
 def _other_tracebacks(causes: dict[int, PhaseEnded], lead: PhaseEnded) -> str:
