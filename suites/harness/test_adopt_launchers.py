@@ -83,6 +83,25 @@ def test_it(monkeypatch, colour, early):
         assert pool.apply(facts) == (early, colour, True)
 """
 
+# Each fork of the template is slow to start, as on a busy machine.
+ENDED_AT_ONCE = """
+import multiprocessing, os, signal, time
+import pytest, torch
+
+os.register_at_fork(after_in_child=lambda: time.sleep(0.2))
+
+def nap():
+    time.sleep(20)
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
+def test_it(number):
+    process = multiprocessing.get_context("spawn").Process(target=nap)
+    process.start()
+    os.kill(process.pid, number)
+    process.join()
+    assert process.exitcode == (-number if number == signal.SIGTERM else 1)
+"""
+
 
 def run_adopted(folder, *arguments, cold=False):
     return run_pytest(folder, "--rank-adopt", *arguments, cold=cold, GLOO_SOCKET_IFNAME=LOOPBACK)
@@ -160,6 +179,25 @@ def test_ranks_that_a_test_leaves_hanging_do_not_keep_pytest_from_exiting(tmp_pa
     assert session.outcomes == {"test_it[deadlock]": "passed", "test_it[after_a_death]": "passed"}
     assert "left running: deadlock" in session.output
     assert "left running: they still waited for each other" in session.output
+
+
+def test_a_signal_reaches_a_child_that_is_still_being_forked(tmp_path):
+    (tmp_path / "test_signal.py").write_text(ENDED_AT_ONCE)
+    session = run_adopted(tmp_path)
+    assert list(session.outcomes.values()) == ["passed"] * 2, session.output
+
+
+def test_a_wait_is_in_vain_unless_another_child_is_at_work(tmp_path):
+    session = run_adopted(lay_out(tmp_path, "bystanders"), "-k", "not server")
+    failed = {name: each.verdict for name, each in session.results.items() if each.text}
+    hanging = ["test_hangs_in_a_managers_queue", "test_hangs_beside_idle_pools"]
+    assert failed == dict.fromkeys(hanging, ("error", "1")), session.output
+    assert len(session.results) == 5
+
+
+def test_the_time_limit_ends_a_wait_that_another_child_might_have_ended(tmp_path):
+    session = run_adopted(lay_out(tmp_path, "bystanders"), "-k", "server", "--rank-timeout=1")
+    assert session["test_hangs_beside_a_server"].verdict == ("error", "1"), session.output
 
 
 @pytest.mark.slow

@@ -54,9 +54,12 @@ class WarmPython:
             text = subprocess.check_output(
                 "cat", stdin=output, timeout=timeout, encoding="utf-8", errors="replace"
             )
-        except BaseException:
+        except BaseException as error:
             with suppress(ProcessLookupError):
                 os.kill(pid, signal.SIGKILL)
+            if isinstance(error, subprocess.TimeoutExpired):
+                said = (error.output or b"").decode(errors="replace")
+                raise TimeoutError(f"{module} hung after this:\n{said[-2000:]}") from None
             raise
         finally:
             os.close(output)

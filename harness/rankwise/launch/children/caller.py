@@ -16,6 +16,7 @@ _BLOCKING_FILES = (
     "/multiprocessing/popen_fork.py",
     "/multiprocessing/popen_forkserver.py",
 )
+_BLOCKING_REQUESTS = ("acquire", "get", "join", "wait")  # any other, a manager answers by itself
 # It sleeps between looks at its workers, and starts new ones when they fail.
 _ELASTIC_AGENT = "/torch/distributed/elastic/agent/server/api.py"
 
@@ -35,7 +36,7 @@ def waiting_of(thread: int) -> Waiting | None:
     if not (stack and stack[0].f_code.co_filename.endswith(_BLOCKING_FILES)):
         return None
     own = list(itertools.takewhile(_is_pythons, stack))
-    if any(map(_has_short_timeout, own)):
+    if any(map(_ends_by_itself, own)):
         return None
     for frame in own:
         # `fs` is what `as_completed` and `wait` wait for.
@@ -53,6 +54,9 @@ def _is_pythons(frame: FrameType) -> bool:
     return frames.origin(frame.f_code.co_filename) is frames.Origin.PYTHON
 
 
-def _has_short_timeout(frame: FrameType) -> bool:
-    timeout = frame.f_locals.get("timeout")
+def _ends_by_itself(frame: FrameType) -> bool:
+    request = internals.request_in(frame)
+    if request and request.method not in _BLOCKING_REQUESTS:
+        return True
+    timeout = request.timeout if request else frame.f_locals.get("timeout")
     return isinstance(timeout, int | float) and timeout <= LONGEST_SHORT_TIMEOUT.total_seconds()

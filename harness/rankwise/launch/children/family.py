@@ -22,6 +22,7 @@ class Family:
         self.stopped: set[int] = set()  # by `terminate` or `kill`
         self.dismissed: set[int] = set()  # the workers of pools that were ended with no task left
         self._started: set[int] = set()
+        self._passive: set[int] = set()  # they do only what they are asked to
         own_pid, start = os.getpid(), BaseProcess.start
         exit_code_of: Any = vars(BaseProcess)["exitcode"].fget
 
@@ -32,8 +33,9 @@ class Family:
                 return
             arming.arm(process, open_watcher())
             queue = internals.task_queue_of(process)
+            passive = internals.acts_only_on_request(process)
             start(process)
-            self._note_start(process.pid or 0, queue)
+            self._note_start(process.pid or 0, queue, passive)
 
         def note_exit_code(process: BaseProcess) -> int | None:
             code: int | None = exit_code_of(process)
@@ -54,6 +56,16 @@ class Family:
     def left_to_end(self) -> set[int]:
         return self._started - self.stopped
 
+    def able_to_act(self) -> set[int]:
+        """The live children, less managers and the workers of pools that have no task."""
+        queues = internals.queues_without_backlog()
+        resting = {
+            pid
+            for pid in self._passive.copy()
+            if not self.is_worker(pid) or any(self.works_for(pid, queue) for queue in queues)
+        }
+        return internals.live_children() - resting
+
     def is_worker(self, pid: int) -> bool:
         return pid in self._task_queues
 
@@ -68,14 +80,17 @@ class Family:
     def _note_dismissal(self, pool: Pool) -> None:
         self.dismissed.update(internals.idle_workers_of(pool))
 
-    def _note_start(self, pid: int, queue: "weakref.ref[object] | None") -> None:
+    def _note_start(self, pid: int, queue: "weakref.ref[object] | None", passive: bool) -> None:
         self._started.add(pid)
+        self._passive.discard(pid)
         self.stopped.discard(pid)
         self.dismissed.discard(pid)
         self.exit_codes.pop(pid, None)
         self._task_queues.pop(pid, None)
         if queue:
             self._task_queues[pid] = queue
+        if passive:
+            self._passive.add(pid)
 
 
 def _before(owner: type, name: str, note: Callable[[Any], None]) -> Patch:

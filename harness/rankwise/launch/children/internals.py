@@ -4,11 +4,14 @@ import importlib
 import multiprocessing.context
 import multiprocessing.process
 import sys
+import threading
 import weakref
 from collections.abc import Callable
 from multiprocessing import connection, forkserver, resource_tracker, spawn, util
+from multiprocessing.managers import SyncManager
 from multiprocessing.pool import ApplyResult, Pool
 from multiprocessing.process import BaseProcess
+from types import FrameType
 from typing import Any, NamedTuple
 
 from rankwise.patching import Patch, patch
@@ -66,6 +69,45 @@ def task_queue_of(process: BaseProcess) -> "weakref.ref[object] | None":
     return weakref.ref(_opened(process)._args[0]) if is_pool_worker(process) else None
 
 
+def acts_only_on_request(process: BaseProcess) -> bool:
+    """Whether it is a `Manager()`'s server or a pool's worker, with no code of the test's to begin
+    with. Ask before the process is started.
+    """
+    if is_pool_worker(process):
+        return _opened(process)._args[2] is None  # its initializer
+    serves = getattr(getattr(process, "_target", None), "__self__", None) is SyncManager
+    return serves and _opened(process)._args[5] is None
+
+
+class Request(NamedTuple):
+    """A call on a proxy, to the manager that keeps its object."""
+
+    method: str
+    timeout: object
+
+
+def request_in(frame: FrameType) -> Request | None:
+    if frame.f_code.co_name != "_callmethod":
+        return None
+    method, args, keywords = (frame.f_locals[name] for name in ("methodname", "args", "kwds"))
+    return Request(method, keywords.get("timeout", args[1] if len(args) == 2 else None))
+
+
+def queues_without_backlog() -> list[object]:
+    """The task queues of the pools of processes whose every task has returned."""
+    queues = [each.call_queue for each in _executor_managers() if not each.pending_work_items]
+    for thread in threading.enumerate():
+        if getattr(thread, "_target", None) == _opened(Pool)._handle_workers:
+            arguments = getattr(thread, "_args", ())  # they go as the thread ends
+            if arguments and not arguments[0]:
+                queues.append(arguments[6])
+    return queues
+
+
+def _executor_managers() -> list[Any]:
+    return list(getattr(sys.modules.get("concurrent.futures.process"), "_threads_wakeups", ()))
+
+
 class Backlog(NamedTuple):
     """The tasks of one pool that have not returned."""
 
@@ -79,8 +121,7 @@ def backlog_behind(awaited: object) -> Backlog | None:
         jobs = list(_opened(awaited)._cache.values())
         tasks = sum(getattr(job, "_number_left", 1) for job in jobs)
         return Backlog(getattr(_opened(awaited)._pool, "_inqueue", None), tasks)
-    executors = sys.modules.get("concurrent.futures.process")
-    for manager in list(getattr(executors, "_threads_wakeups", ())):
+    for manager in _executor_managers():
         futures = [item.future for item in list(manager.pending_work_items.values())]
         if any(awaited is each for each in (manager, *futures)):
             return Backlog(manager.call_queue, len(futures))

@@ -59,6 +59,7 @@ class Watcher:
         self._listening = self._closed = self._interrupting = self._session_over = False
         self._began = monotonic()
         self._rounds_awaited = 0  # for which the caller has been waiting for its children
+        self._able_to_act: set[int] = set()  # the children that might end that wait
         self._rounds_overdue = 0
         self._forced: Verdict | None = None
         self._failure: BaseException | None = None  # of the watching thread
@@ -152,13 +153,13 @@ class Watcher:
 
     def _take_round(self) -> None:
         worlds = [world for world in self._switchboard.worlds if world.judged]
-        if not any(world.active for world in worlds):
+        if not any(world.active or world.failed for world in worlds):
             self._began = monotonic()  # the limit leaves out the children's imports
         overdue = self._timeout is not None and monotonic() > self._began + self._timeout
         self._rounds_overdue += overdue
         worlds = [world for world in worlds if world.troubled or (overdue and world.active)]
         waiting = caller.waiting_of(self._caller) if worlds or self._forced else None
-        self._rounds_awaited = self._rounds_awaited + 1 if waiting else 0
+        self._count_wait(waiting)
         for world in worlds:
             verdict = self._verdict_on_hang(world, waiting)
             if verdict:
@@ -169,10 +170,20 @@ class Watcher:
             self._rounds_awaited, self._interrupting = 0, True
             signal.pthread_kill(self._caller, _INTERRUPT)
 
+    def _count_wait(self, waiting: Waiting | None) -> None:
+        self._rounds_awaited = self._rounds_awaited + 1 if waiting else 0
+        if waiting and waiting.backlog is None and not self._forced:
+            before, self._able_to_act = self._able_to_act, self._family.able_to_act()
+            if before - self._able_to_act:  # its last act may have been to answer
+                self._rounds_awaited = 0
+
     def _verdict_on_hang(self, world: World, waiting: Waiting | None) -> Verdict | None:
         codes = self._family.exit_codes
-        if self._timeout and self._rounds_overdue > _ROUNDS_FOR_STACKS and world.at_work():
-            return world.verdict_on_time(codes, self._timeout)
+        if self._timeout and self._rounds_overdue > _ROUNDS_FOR_STACKS:
+            if world.at_work():
+                return world.verdict_on_time(codes, self._timeout)
+            if waiting and self._is_awaited_in_vain(world, waiting):
+                return world.verdict_on_wait(codes)
         awaited = self._rounds_awaited > _ROUNDS_WHILE_AWAITED
         if waiting and awaited and world.has_stood_still(_ROUNDS_WHILE_AWAITED):
             if not self._is_waiting_for(world, waiting):
@@ -189,7 +200,7 @@ class Watcher:
         """Whether only this world can end the wait, so that its idle ranks get no more to do."""
         members = world.members.values()
         if waiting.backlog is None:
-            others = internals.live_children() - {each.pid for each in members}
+            others = self._able_to_act - {each.pid for each in members}
             return waiting.for_elastic or not others
         holders = [*world.at_work(), *(each for each in members if each.died)]
         queue, tasks = waiting.backlog

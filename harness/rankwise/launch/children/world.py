@@ -93,10 +93,13 @@ class World:
         return all(member.gone for member in self.members.values())
 
     @property
+    def failed(self) -> bool:
+        return any(member.error or member.died for member in self.members.values())
+
+    @property
     def troubled(self) -> bool:
         """Whether a call is unmatched, or a rank has failed."""
-        failed = any(member.error or member.died for member in self.members.values())
-        return self.judged and (self._judge.wants_statuses or failed)
+        return self.judged and (self._judge.wants_statuses or self.failed)
 
     @property
     def has_unmatched_calls(self) -> bool:
