@@ -66,14 +66,18 @@ def kernels_alone(
     # Ranks must agree on the sizes, and each has about as many ids.
     count = torch.tensor(sum(len(ids) for _, ids, *_ in work))
     dist.all_reduce(count, dist.ReduceOp.MIN)
-    all_ids = torch.zeros(2, int(count) // 2, dtype=torch.int64)
-    all_sums = torch.cat([rows for *_, rows, _ in work])
-    payloads = [(torch.empty_like(p), p) for p in (torch.ones(2), all_ids, all_sums, all_sums)]
+    # Half of each is for the other rank. A rank's own half need not travel.
+    their_ids = torch.zeros(int(count) // 2, dtype=torch.int64)
+    their_sums = torch.cat([rows[: bags // 2] for *_, rows, _ in work])
+    payloads = []
+    for sent in (torch.ones(1), their_ids, their_sums, their_sums):
+        sizes = [0 if rank == dist.get_rank() else len(sent) for rank in range(2)]
+        payloads.append((torch.empty_like(sent), sent, sizes, sizes))
 
     @torch.no_grad()
     def step(_: object) -> None:
-        for received, sent in payloads:
-            dist.all_to_all_single(received, sent)
+        for arguments in payloads:
+            dist.all_to_all_single(*arguments)
         for shard, ids, starts, rows, sources in work:
             torch.nn.functional.embedding_bag(ids, shard.detach(), starts, mode="sum")
             torch.index_select(rows, 0, sources, out=shard.grad._values())

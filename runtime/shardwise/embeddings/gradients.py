@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from shardwise.embeddings.memory import empty_rows
+from shardwise.embeddings.memory import GradientMemory, empty_rows
 from shardwise.embeddings.pooling import Bags, stable_order
 
 # Below this many ids, or rows, putting the ids in order costs more than it saves.
@@ -20,6 +20,7 @@ def table_gradient(
     grad: Tensor,
     runs: Sequence[tuple[bool, int]],
     sparse: bool,
+    memory: GradientMemory,
 ) -> Tensor:
     """The shard's gradient. `runs` cuts the ids into stretches, and says which of them count.
 
@@ -35,7 +36,8 @@ def table_gradient(
             ids, sources, weights = _pick(keep.nonzero().flatten(), ids, sources, weights)
         if sparse and ids.is_cpu and min(len(ids), shape[0]) >= _ORDER_FROM:
             ids, sources, weights = _pick(_by_address(ids, shape[0]), ids, sources, weights)
-        rows = empty_rows((len(ids), shape[1]), grad.dtype, grad.device)
+        size = len(ids), shape[1]
+        rows = memory.rows(size, grad) if sparse else empty_rows(size, grad.dtype, grad.device)
         torch.index_select(grad, 0, sources, out=rows)
         if weights is not None:
             rows *= weights.unsqueeze(1)

@@ -14,6 +14,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from shardwise.embeddings.gradients import id_weight_gradient, table_gradient
+from shardwise.embeddings.memory import GradientMemory
 from shardwise.embeddings.pooling import Bags, join, weighted_sums
 from shardwise.embeddings.routes import Lane, Manifest, Routes, Weighting
 from shardwise.tensor.function import Function
@@ -28,13 +29,14 @@ def look_up(
     manifest: Manifest,
     shares: Mapping[Lane, Bags],
     shards: Sequence[Tensor],
+    memories: Sequence[GradientMemory],
     upstream: Sequence[Tensor],
 ) -> dict[str, Tensor]:
-    """Each feature's weighted sums for this rank's batch. `shards` has one tensor a table.
+    """Each feature's weighted sums for this rank's batch. There is a shard and a memory a table.
 
     Backward is sure to reach `upstream`, even where this rank's weights do not depend on it.
     """
-    step = _Step(routes, manifest, shares, shards)
+    step = _Step(routes, manifest, shares, shards, memories)
     if step.learns:
         # Another rank's weights need this rank's backward, even if all is frozen here.
         upstream = [*upstream, torch.empty(0, device=shards[0].device, requires_grad=True)]
@@ -76,8 +78,9 @@ class _Step:
         manifest: Manifest,
         shares: Mapping[Lane, Bags],
         shards: Sequence[Tensor],
+        memories: Sequence[GradientMemory],
     ) -> None:
-        self.routes, self.manifest, self.shares = routes, manifest, shares
+        self.routes, self.manifest, self.shares, self.memories = routes, manifest, shares, memories
         self.learns = Weighting.LEARNED in manifest.weighting.values()
         self.samples = manifest.samples[routes.rank]
         self.dtypes = [shard.dtype for shard in shards]
@@ -132,8 +135,8 @@ class _Step:
                 grad = self.floats.new_empty(0, shape[1], dtype=dtype)
             if needed[index] and not read_by_any.isdisjoint(layout.table.features):
                 runs = [(lane in read, count) for lane, count in zip(lanes, counts, strict=True)]
-                bags = self.asked.get(index)
-                found.append(table_gradient(shape, bags, grad, runs, layout.table.sparse))
+                bags, memory = self.asked.get(index), self.memories[index]
+                found.append(table_gradient(shape, bags, grad, runs, layout.table.sparse, memory))
             else:
                 found.append(None)
         if self.learns:

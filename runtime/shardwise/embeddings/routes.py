@@ -115,19 +115,20 @@ class Routes:
     ) -> dict[Lane, Tensor]:
         """Send `pieces` and receive those whose shapes are `expected`, in one all-to-all.
 
-        They travel with the dtype and device of `empty`.
+        They travel with the dtype and device of `empty`. This rank's own are not copied.
         """
+        own = {lane: pieces[lane].to(empty.dtype) for lane in pieces if lane[0] == self.rank}
         sending, receiving = [0] * len(self.ranks), [0] * len(self.ranks)
         flat = [empty]
-        for lane in sorted(pieces):
+        for lane in sorted(pieces.keys() - own):
             flat.append(pieces[lane].flatten())
             sending[lane[0]] += flat[-1].numel()
-        lanes = sorted(expected)
+        lanes = sorted(expected.keys() - own)
         sizes = [math.prod(expected[lane]) for lane in lanes]
         for (rank, _), size in zip(lanes, sizes, strict=True):
             receiving[rank] += size
         received = comm.exchange(torch.cat(flat), sending, receiving, self.group).wait()
-        return {
+        return own | {
             lane: part if len(expected[lane]) == 1 else part.view(*expected[lane])
             for lane, part in zip(lanes, received.split_with_sizes(sizes), strict=True)
         }

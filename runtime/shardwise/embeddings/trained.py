@@ -10,6 +10,7 @@ from torch.func import functional_call
 from shardwise import state
 from shardwise.embeddings.batch import JaggedBatch, split_by_feature
 from shardwise.embeddings.lookup import look_up
+from shardwise.embeddings.memory import GradientMemory
 from shardwise.embeddings.named import ByName, holding
 from shardwise.embeddings.pooling import Bags, finish
 from shardwise.embeddings.processors import reweigh
@@ -30,6 +31,7 @@ class ShardedEmbeddings(nn.Module):
         super().__init__()
         self._routes = routes
         self._rows = rows_by_feature(layout.table for layout in routes.layouts)
+        self._memories = [GradientMemory() for _ in routes.layouts]
         self.tables = ByName({name: holding(shard) for name, shard in shards.items()})
         self.processors = ByName(processors)
         self._declare_layouts()
@@ -55,7 +57,7 @@ class ShardedEmbeddings(nn.Module):
             routes.announce(error, shards[0].device)
             raise
         manifest = routes.announce(shares, shards[0].device)
-        sums = look_up(routes, manifest, shares, shards, stand_ins)
+        sums = look_up(routes, manifest, shares, shards, self._memories, stand_ins)
         return {
             feature: finish(sums[feature], features[feature].lengths, layout.table.pooling)
             for feature, layout in routes.features.items()

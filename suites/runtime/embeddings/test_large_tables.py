@@ -1,5 +1,6 @@
 """The ways in which large tables are made faster on the CPU change no result."""
 
+import copy
 import re
 from pathlib import Path
 
@@ -57,6 +58,40 @@ def test_a_repeated_ids_rows_are_added_in_the_batchs_order():
     rows = direction.repeat_interleave(batch.lengths, dim=0)
     in_order = torch.sparse_coo_tensor(batch.values[None], rows, (ROWS, DIM), check_invariants=True)
     assert torch.equal(trained.tables.t.weight, torch.zeros(ROWS, DIM).sub_(in_order))
+
+
+def gradient_of(model, seed, scale=1):
+    model.zero_grad()
+    (model(large_batch(seed, weighted=False))["read"].sum() * scale).backward()
+    return model.tables.t.weight.grad
+
+
+@pytest.mark.ranks(1, only=True)
+def test_a_gradients_memory_is_used_again_only_when_nothing_refers_to_it():
+    trained = sw.shard_embeddings(large_model())
+    kept = gradient_of(trained, 0)._values()[:5]
+    address = gradient_of(trained, 1, scale=2)._values().data_ptr()
+    assert kept.unique().tolist() == [1]
+
+    size = trained.tables.t.weight.grad._values().nbytes
+    trained.zero_grad()
+    others = [torch.empty(size, dtype=torch.uint8) for _ in range(4)]  # they would take a freed one
+    assert address not in [each.data_ptr() for each in others]
+    assert gradient_of(trained, 2)._values().data_ptr() == address
+
+
+@pytest.mark.ranks(1, only=True)
+def test_large_gradients_accumulate_and_a_copy_has_its_own():
+    bags = large_model()
+    trained = sw.shard_embeddings(bags)
+    gradient_of(trained, 0)
+    trained.zero_grad(set_to_none=False)
+    for seed in (1, 2, 3):
+        for model in (bags, trained):
+            model(large_batch(seed, weighted=False))["read"].sum().backward()
+    gradient_of(copy.deepcopy(trained), 4, scale=7)
+    expected = bags.tables.t.weight.grad.to_dense()
+    assert torch.equal(trained.tables.t.weight.grad.to_dense(), expected)
 
 
 @pytest.mark.skipif(
