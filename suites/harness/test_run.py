@@ -90,6 +90,11 @@ def test_ranks_have_the_callers_present_environment_and_folder(monkeypatch, tmp_
     assert capsys.readouterr().out == f"[rank 0] yes {tmp_path}\n"
 
 
+def test_ranks_have_the_callers_arguments(monkeypatch):
+    monkeypatch.setattr(sys, "argv", ["train.py", "--steps=3"])
+    assert rankwise.run(lambda: sys.argv, ranks=1) == [["train.py", "--steps=3"]]
+
+
 def test_local_ranks_listen_on_loopback_only():
     def addresses():
         links = (os.readlink(entry) for entry in os.scandir("/proc/self/fd"))

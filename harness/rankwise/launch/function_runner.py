@@ -24,12 +24,14 @@ class Surroundings(NamedTuple):
 
     path: list[str]
     cwd: str
+    arguments: list[str]
     module: str | None = None
     file: str | None = None
 
     def assume(self) -> None:
         """Stand there too, and import that module."""
         sys.path[:] = self.path
+        sys.argv[:] = self.arguments
         os.chdir(self.cwd)
         importlib.invalidate_caches()
         if self.module is None or self.module in sys.modules:

@@ -137,7 +137,7 @@ def _note_where_ranks_are(stop: KeyboardInterrupt, attempt: Attempt) -> None:
 def _surroundings_of(function: Any) -> Surroundings:
     while isinstance(function, partial):
         function = function.func
-    here = Surroundings([os.path.abspath(entry) for entry in sys.path], os.getcwd())
+    here = Surroundings([os.path.abspath(entry) for entry in sys.path], os.getcwd(), sys.argv)
     name = getattr(function, "__module__", None)
     file = getattr(sys.modules.get(name or ""), "__file__", None)
     by_value = name == "__main__" or name in cloudpickle.list_registry_pickle_by_value()
