@@ -182,6 +182,22 @@ class NumpyGenerator:
             np.random.set_state(state)
 
 
+class _Variables(dict[bytes, bytes]):
+    """One rank's environment, which notes the names that are set or removed in it."""
+
+    def __init__(self, variables: Mapping[bytes, bytes], varying: set[bytes]) -> None:
+        super().__init__(variables)
+        self._varying = varying
+
+    def __setitem__(self, name: bytes, value: bytes) -> None:
+        self._varying.add(name)
+        super().__setitem__(name, value)
+
+    def __delitem__(self, name: bytes) -> None:
+        self._varying.add(name)
+        super().__delitem__(name)
+
+
 class Environment:
     """`os.environ`, and the real environment behind it that C code and children read."""
 
@@ -190,21 +206,19 @@ class Environment:
         self._environ: Any = os.environ
         self._environb: Any = os.environb
         self._saved: dict[int, dict[bytes, bytes]] = {}
-        self._as_entered = dict(os.environb)
         self._varying: set[bytes] = set()  # the names that anybody has changed
+        self._environ._data = self._environb._data = _Variables(self._environ._data, self._varying)
 
     def leave(self, rank: int) -> None:
         self._saved[rank] = self._environ._data
 
     def enter(self, rank: int) -> None:
         before = self._environ._data
-        own = self._saved[rank] if rank in self._saved else self._saved[DRIVER].copy()
-        # A rank's helper thread may set a variable at any time, so copy before it can reach `own`.
-        as_before, self._as_entered = self._as_entered, own.copy()
+        own = self._saved.get(rank)
+        if own is None:
+            own = _Variables(self._saved[DRIVER], self._varying)
         self._environ._data = self._environb._data = own
-        if before != as_before:
-            self._varying.update(name for name, _ in before.items() ^ as_before.items())
-        for name in self._varying:
+        for name in self._varying.copy():  # a rank's helper thread may add to it at any time
             value = own.get(name)
             if value == before.get(name):
                 continue
