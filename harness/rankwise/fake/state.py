@@ -207,7 +207,7 @@ class Environment:
         self._environb: Any = os.environb
         self._saved: dict[int, dict[bytes, bytes]] = {}
         self._varying: set[bytes] = set()  # the names that anybody has changed
-        self._environ._data = self._environb._data = _Variables(self._environ._data, self._varying)
+        self._use(_Variables(os.environb, self._varying))
 
     def leave(self, rank: int) -> None:
         self._saved[rank] = self._environ._data
@@ -217,7 +217,7 @@ class Environment:
         own = self._saved.get(rank)
         if own is None:
             own = _Variables(self._saved[DRIVER], self._varying)
-        self._environ._data = self._environb._data = own
+        self._use(own)
         for name in self._varying.copy():  # a rank's helper thread may add to it at any time
             value = own.get(name)
             if value == before.get(name):
@@ -226,6 +226,9 @@ class Environment:
                 os.unsetenv(name)
             else:
                 os.putenv(name, value)
+
+    def _use(self, variables: dict[bytes, bytes]) -> None:
+        self._environ._data = self._environb._data = variables
 
 
 def _directory() -> str | None:

@@ -58,7 +58,7 @@ def take_on(placement: Placement, rank: int) -> None:
     for name, value in _changes_for(placement, rank).items():
         if value is None:
             os.environ.pop(name, None)
-        else:
+        elif os.environ.get(name) != value:
             os.environ[name] = value
     pretend_hostname()
 

@@ -5,7 +5,7 @@ import traceback
 
 from rankwise import fake
 from rankwise.devices import account, gpus
-from rankwise.rank import context, device_work, frames, stdio, store
+from rankwise.rank import context, device_work, environment, frames, stdio, store
 from rankwise.rank.channel import encode
 from rankwise.rank.context import Rank
 from rankwise.rank.messages import Aside, Job, Probe, Turn
@@ -24,6 +24,8 @@ class ThreadRanksProcess(RankProcess):
         self._has_threads = False
         # For a test that connects to MASTER_PORT by itself.
         self._store = store.connect(self.placement, self._listener) if self._listener else None
+        # Each rank then sets only its own few variables, and only those are swapped.
+        environment.take_on(self.placement, self.placement.ranks[0])
         states: list[fake.RankState] = [self, stdio.Descriptors()]
         states += self.runner.prepare(self.placement.layout)
         observers = [rank.observer for rank in self.ranks.values()]
