@@ -58,9 +58,9 @@ def reused_gloo_ranks():
     return Row(work, "MultiProcContinuousTest", 0.8, *times)
 
 
-def alone(**options):
+def alone(subject="alone", **options):
     """Without pytest's capture of output and logs, which thread ranks do in a cheaper way."""
-    return time_pytest("alone", "-p", "no:rankwise", "-p", "no:logging", "-s", ranks=1, **options)
+    return time_pytest(subject, "-p", "no:rankwise", "-p", "no:logging", "-s", ranks=1, **options)
 
 
 def reused_threads():
@@ -80,12 +80,13 @@ def many_threads():
     times, floor, theirs = beside(
         lambda: peer("multi_threaded", **options).one_more_test,
         lambda: ours("--rank-backend=threads", **options).one_more_test,
-        lambda: 1024 * alone(program="all_reduce", tests=1024).one_more_test,
-        rounds=3,
+        lambda: 1024 * alone("alone_and_fresh", program="all_reduce", tests=1024).one_more_test,
+        rounds=5,
     )
     name = "MultiThreadedTestCase"
     yield Row("One more all-reduce test, 1,024 thread ranks", name, 1.0, times, theirs)
-    yield Row("Its floor: 1,024 plain tests on a group of one", name, None, floor, theirs)
+    work = "Its floor: 1,024 plain tests that each make a thread and a group"
+    yield Row(work, name, None, floor, theirs)
 
 
 def injected_kill(ranks):
