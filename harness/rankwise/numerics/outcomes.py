@@ -152,6 +152,8 @@ def _replicas_differ(point: Point, found: Match, allowance: Allowance) -> Differ
         spread, ranks = fit.spread
         if not spread or allowance.dtype is None:
             continue
+        if point.kind is Pass.FORWARD and fit.reference.numel() < tolerance.FEW:
+            continue  # each rank's own loss may happen to be near their mean
         norm = magnitude(fit.reference)
         if point.kind in (Pass.EARLIER, Pass.FORWARD, Pass.BACKWARD):
             allowed = allowance.of(fit.reference) * REPLICAS_SHARE

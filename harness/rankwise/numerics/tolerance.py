@@ -27,7 +27,7 @@ _MOST_UNSEEN = 0.01
 # after steps in half precision the full amount would let any bug pass.
 _MOST_ALIGNED = 0.05
 _EARLIER_STEPS = "earlier steps' rounding"
-_FEW = 16  # elements, which may all be small by chance, beside what they were computed from
+FEW = 16  # elements, which may all be small by chance, beside what they were computed from
 
 
 @dataclass(frozen=True)
@@ -260,11 +260,11 @@ class Tolerance:
             if not epsilon(first.dtype):
                 found.append(Allowance(0.0, first.dtype))
                 continue
-            floor = before if first.numel < _FEW else 0.0
+            floor = before if first.numel < FEW else 0.0
             found.append(
                 _allowance(self._precision, rounding(self._precision, depth), floor, drift)
             )
-            if first.numel >= _FEW or not before:
+            if first.numel >= FEW or not before:
                 before = _typical(point, first.norm)
         return found
 
@@ -339,7 +339,7 @@ def _floors(gradients: Sequence[Point]) -> list[float]:
     norms = _norms(gradients)
     largest = max(map(_typical, gradients, norms))
     return [
-        max(floor, largest if point.expected[0].numel < _FEW else 0.0)
+        max(floor, largest if point.expected[0].numel < FEW else 0.0)
         for point, floor in zip(gradients, _floors_by_module(gradients, norms), strict=True)
     ]
 

@@ -243,6 +243,24 @@ def test_a_loss_may_be_weighed_outside_the_model(rank):
         run(weight=1)
 
 
+@pytest.mark.parametrize("shape", [(), (3,)])
+def test_the_ranks_losses_may_be_any_distance_apart(shape):
+    class Loss(nn.Linear):
+        def forward(self, rows):
+            return super().forward(rows).square().mean().expand(shape)
+
+    torch.manual_seed(0)
+    reference = Loss(6, 5, bias=False)
+    model, row = DDP(copy.deepcopy(reference)), torch.randn(6)
+    for power in range(8, 24):
+        rows = torch.stack([row, row * (1 + 2**-power)])
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore" if shape else "error", "(?s).*only once added up")
+            with rankwise.compare(model, reference):
+                model(mine(rows)).sum().backward()
+                reference(rows).sum().backward()
+
+
 def test_a_loss_may_be_cast_outside_the_model():
     model, reference, rows = (each.double() for each in twins())
     model = DDP(model)
