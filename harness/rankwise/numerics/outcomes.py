@@ -111,20 +111,24 @@ def _match(
     known: Places | None,
     order: Mapping[str, int],
 ) -> Match | None:
-    def attempt(expected: Sequence[torch.Tensor], parts: Sequence[Piece]) -> Match | None:
+    def attempt(rank: int, parts: Sequence[Piece]) -> Match | None:
+        """Against the reference as that rank ran it."""
         addends = point.kind is Pass.FORWARD
-        return match(expected, assemble(parts), allowance.of, addends=addends, known=known)
+        loads = [record.load for record in point.references[rank]]
+        return match(
+            wholes[rank], assemble(parts), allowance.of, addends=addends, known=known, loads=loads
+        )
 
-    expected = next(iter(wholes.values()))
-    found = attempt(expected, pieces)
+    first = next(iter(wholes))
+    found = attempt(first, pieces)
     if found is None or not found.agrees:
         last = _last_stage(point, pieces, order)
-        found = attempt(expected, last) if last else found
+        found = attempt(first, last) if last else found
     if (found is None or not found.agrees) and len(wholes) > 1:
         # A rank may run the reference on its own input, where it needs no other rank's.
         each = []
         for ranks in point.variants():
-            own = next(wholes[rank] for rank in ranks if rank in wholes)
+            own = next(rank for rank in ranks if rank in wholes)
             each.append(attempt(own, [piece for piece in pieces if piece.ranks[0] in ranks]))
         covered = point.pieces.keys() <= point.references.keys()
         if covered and all(one is not None and one.agrees for one in each):

@@ -41,10 +41,14 @@ def match(
     *,
     addends: bool,
     known: Places | None = None,
+    loads: Sequence[int] = (),
 ) -> Match | None:
-    """A pairing that agrees, or else the most telling one. None if the shapes allow none."""
+    """A pairing that agrees, or else the most telling one. None if the shapes allow none.
+
+    `loads` are the sizes of the inputs of the reference's calls, by which its losses are weighted.
+    """
     failures = []
-    attempts = _attempts(references, pieces, allowed, addends, known)
+    attempts = _attempts(_pairings(references, pieces, loads), allowed, addends, known)
     for found in attempts:
         if found.agrees:
             return _without_coincidence(found, attempts, allowed)
@@ -58,13 +62,9 @@ def match(
 
 
 def _attempts(
-    references: Sequence[torch.Tensor],
-    pieces: Sequence[Piece],
-    allowed: Allowed,
-    addends: bool,
-    known: Places | None,
+    pairings: Iterator[tuple[_Pairs, bool]], allowed: Allowed, addends: bool, known: Places | None
 ) -> Iterator[Match]:
-    for pairs, in_turn in _pairings(references, pieces):
+    for pairs, in_turn in pairings:
         usable = _with_comparable_shapes(pairs, flat=not addends)
         if not usable:
             continue
@@ -90,7 +90,7 @@ def _without_coincidence(found: Match, later: Iterator[Match], allowed: Allowed)
 
 
 def _pairings(
-    references: Sequence[torch.Tensor], pieces: Sequence[Piece]
+    references: Sequence[torch.Tensor], pieces: Sequence[Piece], loads: Sequence[int]
 ) -> Iterator[tuple[_Pairs, bool]]:
     """Each pairing, and whether it takes the reference's calls one by one."""
     count = len(references)
@@ -107,16 +107,25 @@ def _pairings(
         yield list(zip(references, shares, strict=True)), True
 
     # The two sides may have cut one batch in different ways, so join the reference's calls.
-    if all(each.dim() == 0 for each in (*references, *(piece.values for piece in pieces))):
+    values = [*references, *(piece.values for piece in pieces)]
+    if all(each.numel() == 1 for each in values):
+        for total in _totals_of_losses(references, loads):
+            yield [(total, pieces)], False
+    if all(each.dim() == 0 for each in values):
         losses = torch.stack(list(references))
         yield [(losses, [replace(piece, values=piece.values[None]) for piece in pieces])], False
     for dim in range(min(2, *(reference.dim() for reference in references))):
         yield _joined(references, pieces, dim), False
-    if len({reference.shape for reference in references}) == 1:
-        total = torch.stack(list(references)).sum(0)
-        if all(piece.values.numel() == 1 for piece in pieces):
-            yield [(total / count, pieces)], False
-            yield [(total, pieces)], False
+
+
+def _totals_of_losses(
+    references: Sequence[torch.Tensor], loads: Sequence[int]
+) -> Iterator[torch.Tensor]:
+    losses = torch.stack([reference.reshape(()) for reference in references])
+    if len(set(loads)) > 1:
+        yield (losses * losses.new_tensor(loads)).sum() / sum(loads)
+    yield losses.mean()
+    yield losses.sum()
 
 
 def _joined(references: Sequence[torch.Tensor], pieces: Sequence[Piece], dim: int) -> _Pairs:

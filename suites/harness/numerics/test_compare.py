@@ -224,11 +224,12 @@ def test_the_tolerance_follows_a_dtype_that_only_a_collective_had():
         backward(model, reference, rows)
 
 
-def test_a_loss_may_be_weighed_outside_the_model(rank):
-    class Classifier(nn.Linear):
-        def forward(self, rows, labels):
-            return nn.functional.cross_entropy(super().forward(rows), labels)
+class Classifier(nn.Linear):
+    def forward(self, rows, labels):
+        return nn.functional.cross_entropy(super().forward(rows), labels)
 
+
+def test_a_loss_may_be_weighed_outside_the_model(rank):
     _, _, rows = twins()
     reference, labels = Classifier(6, 5), torch.tensor([0, -100, -100, -100, 1, 2, 3, 4])
     model = DDP(copy.deepcopy(reference))
@@ -241,6 +242,32 @@ def test_a_loss_may_be_weighed_outside_the_model(rank):
         run(weight=2 * [1, 4][rank] / 5)
     with differs(model, reference, r"step 1, forward, the model's output(.|\n)*mean over tokens"):
         run(weight=1)
+
+
+@pytest.mark.parametrize(("padded", "trains"), [(False, False), (True, True)])
+def test_the_reference_may_take_its_loss_in_uneven_micro_batches(padded, trains):
+    _, _, rows = twins()
+    reference, labels = Classifier(6, 5), torch.tensor([0, 4, 2, 3, 1, 2, 3, 4])
+    model = DDP(copy.deepcopy(reference))
+    if padded:
+        labels[1] = -100
+
+    def run(module, rows, own_labels, sizes, scale):
+        for some, their_labels in zip(rows.split(sizes), own_labels.split(sizes), strict=True):
+            loss = module(some, their_labels)
+            if trains:
+                (loss * scale * (their_labels >= 0).sum() / (labels >= 0).sum()).backward()
+
+    def run_both():
+        run(model, mine(rows), mine(labels), [2, 2], scale=2)
+        run(reference, rows, labels, [5, 2, 1], scale=1)
+
+    with torch.set_grad_enabled(trains):
+        with rankwise.compare(model, reference):
+            run_both()
+        model.module.register_forward_hook(lambda *call: 1.01 * call[2])
+        with differs(model, reference, "step 1, forward, the model's output"):
+            run_both()
 
 
 @pytest.mark.parametrize("shape", [(), (3,)])
