@@ -9,8 +9,8 @@ import torch
 
 from rankwise.numerics import masks, placing, tolerance
 from rankwise.numerics.diagnosis import Difference, diagnose
-from rankwise.numerics.distance import as_real, magnitude
-from rankwise.numerics.layouts import REPLICAS_SHARE, Layout, Places
+from rankwise.numerics.distance import as_real, distance, magnitude
+from rankwise.numerics.layouts import REPLICAS_SHARE, Fit, Layout, Places, totals_of
 from rankwise.numerics.pairing import Match, match
 from rankwise.numerics.pieces import Piece, assemble
 from rankwise.numerics.points import Point
@@ -156,8 +156,8 @@ def _replicas_differ(point: Point, found: Match, allowance: Allowance) -> Differ
         spread, ranks = fit.spread
         if not spread or allowance.dtype is None:
             continue
-        if point.kind is Pass.FORWARD and fit.reference.numel() < tolerance.FEW:
-            continue  # each rank's own loss may happen to be near their mean
+        if point.kind is Pass.FORWARD and _may_be_own_means(point, fit):
+            continue
         norm = magnitude(fit.reference)
         if point.kind in (Pass.EARLIER, Pass.FORWARD, Pass.BACKWARD):
             allowed = allowance.of(fit.reference) * REPLICAS_SHARE
@@ -170,6 +170,21 @@ def _replicas_differ(point: Point, found: Match, allowance: Allowance) -> Differ
             difference = Difference(fit.layout, spread, ranks, apart=True)
             return Differs(point.positions[0], difference, norm, allowed, allowance)
     return None
+
+
+def _may_be_own_means(point: Point, fit: Fit) -> bool:
+    """Each rank's loss, or other mean over its own rows, may happen to be near that of all rows."""
+    if fit.reference.numel() < tolerance.FEW:
+        return True
+    whole = sum(record.load for record in point.expected)
+    if any(p.load >= whole or p.values.shape != fit.reference.shape for p in fit.pieces):
+        return False
+    totals = totals_of(fit.reference, fit.pieces)
+    means = (terms for kind, terms in totals if kind == "mean")
+    return any(
+        all(distance(term.values, fit.reference) <= min(fit.errors) / 2 for term in terms)
+        for terms in means
+    )
 
 
 def _agreed(point: Point, found: Match, allowance: Allowance) -> Agreed:

@@ -99,7 +99,7 @@ class Search:
                 )
                 break
             self._search_pass(self._timeline.points(step, kind))
-            if kind is Pass.BACKWARD:
+            if kind is Pass.BACKWARD or self._findings.failures:
                 self._settle_loss()
             if self._findings.failures:
                 break
@@ -275,10 +275,10 @@ def _failures(
     """
     failures: list[tuple[Point, Differs | Incomparable]] = []
     for point, outcome in judged:
-        is_result = point.kind is Pass.FORWARD and not point.name and not _is_empty(point)
-        if isinstance(outcome, Incomparable) and is_result:
+        is_output = point.kind is Pass.FORWARD and not _is_empty(point)
+        if isinstance(outcome, Incomparable) and is_output and not point.name:
             failures.append((point, outcome))
-        if isinstance(outcome, Differs) and not (is_result and outcome.difference.between):
+        if isinstance(outcome, Differs) and not (is_output and outcome.difference.between):
             failures.append((point, outcome))
     return sorted(failures, key=lambda pair: pair[1].position)
 

@@ -229,9 +229,21 @@ class Classifier(nn.Linear):
         return nn.functional.cross_entropy(super().forward(rows), labels)
 
 
-def test_a_loss_may_be_weighed_outside_the_model(rank):
+class WithLossModule(nn.Linear):
+    def __init__(self, *sizes):
+        super().__init__(*sizes)
+        self.criterion = nn.CrossEntropyLoss()
+
+    def forward(self, rows, labels):
+        return self.criterion(super().forward(rows), labels)
+
+
+@pytest.mark.parametrize(
+    ("kind", "place"), [(Classifier, "the model's output"), (WithLossModule, "criterion")]
+)
+def test_a_loss_may_be_weighed_outside_the_model(rank, kind, place):
     _, _, rows = twins()
-    reference, labels = Classifier(6, 5), torch.tensor([0, -100, -100, -100, 1, 2, 3, 4])
+    reference, labels = kind(6, 5), torch.tensor([0, -100, -100, -100, 1, 2, 3, 4])
     model = DDP(copy.deepcopy(reference))
 
     def run(weight):
@@ -240,7 +252,7 @@ def test_a_loss_may_be_weighed_outside_the_model(rank):
 
     with rankwise.compare(model, reference):
         run(weight=2 * [1, 4][rank] / 5)
-    with differs(model, reference, r"step 1, forward, the model's output(.|\n)*mean over tokens"):
+    with differs(model, reference, rf"step 1, forward, {place}(.|\n)*mean over tokens"):
         run(weight=1)
 
 
@@ -270,7 +282,7 @@ def test_the_reference_may_take_its_loss_in_uneven_micro_batches(padded, trains)
             run_both()
 
 
-@pytest.mark.parametrize("shape", [(), (3,)])
+@pytest.mark.parametrize("shape", [(), (3,), (32,)])
 def test_the_ranks_losses_may_be_any_distance_apart(shape):
     class Loss(nn.Linear):
         def forward(self, rows):
