@@ -190,9 +190,9 @@ def test_a_signal_reaches_a_child_that_is_still_being_forked(tmp_path):
 def test_a_wait_is_in_vain_unless_another_child_is_at_work(tmp_path):
     session = run_adopted(lay_out(tmp_path, "bystanders"), "-k", "not server")
     failed = {name: each.verdict for name, each in session.results.items() if each.text}
-    hanging = ["test_hangs_in_a_managers_queue", "test_hangs_beside_idle_pools"]
+    hanging = [name for name in session.results if "hangs" in name]
     assert failed == dict.fromkeys(hanging, ("error", "1")), session.output
-    assert len(session.results) == 5
+    assert (len(hanging), len(session.results)) == (4, 8)
 
 
 def test_the_time_limit_ends_a_wait_that_another_child_might_have_ended(tmp_path):

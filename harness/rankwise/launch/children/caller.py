@@ -16,7 +16,6 @@ _BLOCKING_FILES = (
     "/multiprocessing/popen_fork.py",
     "/multiprocessing/popen_forkserver.py",
 )
-_BLOCKING_REQUESTS = ("acquire", "get", "join", "wait")  # any other, a manager answers by itself
 # It sleeps between looks at its workers, and starts new ones when they fail.
 _ELASTIC_AGENT = "/torch/distributed/elastic/agent/server/api.py"
 
@@ -56,7 +55,7 @@ def _is_pythons(frame: FrameType) -> bool:
 
 def _ends_by_itself(frame: FrameType) -> bool:
     request = internals.request_in(frame)
-    if request and request.method not in _BLOCKING_REQUESTS:
+    if request and not request.blocks:
         return True
     timeout = request.timeout if request else frame.f_locals.get("timeout")
     return isinstance(timeout, int | float) and timeout <= LONGEST_SHORT_TIMEOUT.total_seconds()

@@ -20,6 +20,16 @@ Popen = Any  # a parent's handle on one child, of the class that its start metho
 
 _POOL_MODULES = ("multiprocessing.pool", "concurrent.futures.process")
 _NEW_INTERPRETERS = {"spawn": "SpawnProcess", "forkserver": "ForkServerProcess"}
+# The place of `timeout` among the arguments. A barrier is left out, as its manager keeps its limit.
+_BLOCKING_REQUESTS = {
+    **{
+        (kind, method): place
+        for kind in ("Queue", "JoinableQueue")
+        for method, place in (("get", 1), ("put", 2), ("join", 0))
+    },
+    **{(kind, "acquire"): 1 for kind in ("Lock", "RLock", "Semaphore", "BoundedSemaphore")},
+    **{(kind, "wait"): 0 for kind in ("Event", "Condition")},
+}
 
 
 def _opened(owner: object) -> Any:
@@ -82,15 +92,19 @@ def acts_only_on_request(process: BaseProcess) -> bool:
 class Request(NamedTuple):
     """A call on a proxy, to the manager that keeps its object."""
 
-    method: str
+    blocks: bool  # until another process acts
     timeout: object
 
 
 def request_in(frame: FrameType) -> Request | None:
     if frame.f_code.co_name != "_callmethod":
         return None
-    method, args, keywords = (frame.f_locals[name] for name in ("methodname", "args", "kwds"))
-    return Request(method, keywords.get("timeout", args[1] if len(args) == 2 else None))
+    proxy, method, args, keywords = map(frame.f_locals.get, ("self", "methodname", "args", "kwds"))
+    place = _BLOCKING_REQUESTS.get((_opened(proxy)._token.typeid, str(method)))
+    if place is None:
+        return Request(blocks=False, timeout=None)
+    given = _opened(args)[place:]
+    return Request(blocks=True, timeout=given[0] if given else _opened(keywords).get("timeout"))
 
 
 def queues_without_backlog() -> list[object]:

@@ -209,7 +209,11 @@ class Watcher:
     def _is_awaited_in_vain(self, world: World, waiting: Waiting) -> bool:
         """Whether a rank has ended without its result, and its launcher will never notice."""
         notices = waiting.for_elastic or (waiting.backlog and not waiting.result)
-        failed = any(each.died or (each.gone and each.error) for each in world.members.values())
+        # A pool's worker outlives its task's error, which only a wait for that task hears of.
+        failed = any(
+            each.died or (each.error and (each.gone or waiting.backlog is None))
+            for each in world.members.values()
+        )
         return failed and not (notices or world.at_work())
 
     def _end(self, world: World, verdict: Verdict, waiting: Waiting | None) -> None:
