@@ -189,6 +189,9 @@ class _Variables(dict[bytes, bytes]):
         super().__init__(variables)
         self._varying = varying
 
+    def __reduce__(self) -> tuple[type, tuple[dict[bytes, bytes]]]:
+        return dict, (dict(self),)
+
     def __setitem__(self, name: bytes, value: bytes) -> None:
         self._varying.add(name)
         super().__setitem__(name, value)

@@ -34,7 +34,7 @@ class GradientMemory:
     """Lends out the memory of one table's sparse gradient, and gets it back when that is freed.
 
     The C library would return it to the system after each step. Faulting it in again can take a
-    third of the next.
+    third of the next step.
     """
 
     def __init__(self) -> None:

@@ -4,12 +4,14 @@ import contextlib
 import io
 import logging
 import os
+import pickle
 import random
 import subprocess
 import sys
 import warnings
 from unittest import mock
 
+import cloudpickle
 import numpy as np
 import pytest
 import torch
@@ -116,6 +118,11 @@ def test_a_child_process_gets_its_ranks_environment(rank, monkeypatch):
     dist.barrier()
     seen = subprocess.run(["sh", "-c", 'printf "$RANK,$OWN"'], capture_output=True, text=True)
     assert seen.stdout == (f"{rank},rank {rank}" if rank else "0,")
+
+
+@on_both
+def test_a_ranks_environment_can_be_pickled():
+    assert pickle.loads(cloudpickle.dumps(os.environ)) == os.environ
 
 
 def set_a_variable_during_a_handover():
