@@ -29,7 +29,7 @@ NOT_PATCHES = {
     "fake/patches.py:_put_attribute": "a swap at a handover",
     "fake/state.py:_python_generator.restore": "a swap at a handover",
     "fake/group.py:": "defines the methods of its own class",
-    "launch/children/child_server.py:_ChildServer._let_go": "a public setting of tempfile",
+    "launch/children/child_server.py:_ChildServer._become_child": "a public setting of tempfile",
     "launch/testcase.py:RankTestCase.__init_subclass__": "wraps the methods of its own subclass",
     "launch/testcase.py:_in_ranks_only": "marks its own function",
     "nccl/gloo.py:_launch_on_host_views.lower": "marks its own view",
