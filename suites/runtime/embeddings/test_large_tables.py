@@ -81,14 +81,15 @@ def test_a_gradients_memory_is_used_again_only_when_nothing_refers_to_it():
 
 
 @pytest.mark.ranks(1, only=True)
-def test_large_gradients_accumulate_and_a_copy_has_its_own():
+@pytest.mark.parametrize("set_to_none", [True, False])
+def test_large_gradients_accumulate_and_a_copy_has_its_own(set_to_none):
     bags = large_model()
     trained = sw.shard_embeddings(bags)
     gradient_of(trained, 0)
-    trained.zero_grad(set_to_none=False)
+    trained.zero_grad(set_to_none=set_to_none)
     for seed in (1, 2, 3):
         for model in (bags, trained):
-            model(large_batch(seed, weighted=False))["read"].sum().backward()
+            (model(large_batch(seed, weighted=False))["read"].sum() * seed).backward()
     gradient_of(copy.deepcopy(trained), 4, scale=7)
     expected = bags.tables.t.weight.grad.to_dense()
     assert torch.equal(trained.tables.t.weight.grad.to_dense(), expected)
